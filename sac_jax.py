@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "distrax>=0.1.9", "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "jax>=0.10",
+#   "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "jax>=0.10",
 #   "minari>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12", "psutil>=5.9",
 #   "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0", "h5py>=3.11",
 # ]
@@ -34,7 +34,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import distrax
 import filelock
 import flax.linen as nn
 import gymnasium as gym
@@ -49,6 +48,7 @@ import tyro
 from flax import struct
 from flax.training.train_state import TrainState
 from jax import Array
+from jax.scipy.stats import norm
 from minari.serialization import deserialize_space, serialize_space
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
@@ -174,10 +174,11 @@ class Policy(struct.PyTreeNode):
     std: Array  # (B, actions)
     features: Array  # (B, features), the actor's last hidden layer
 
-    def sample_and_log_prob(self, key: Array) -> tuple[Array, Array]:
-        squashed = distrax.Transformed(distrax.Normal(self.mean, self.std), distrax.Tanh())
-        action, log_prob = squashed.sample_and_log_prob(seed=key)
-        return action, log_prob.sum(axis=-1)
+    def sample(self, noise: Array) -> tuple[Array, Array]:
+        """Actions made from N(0, 1) noise, so that gradients reach the actor, and their log π."""
+        u = self.mean + self.std * noise
+        log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))  # log tanh'(u), finite for any u
+        return jnp.tanh(u), (norm.logpdf(noise) - jnp.log(self.std) - log_slope).sum(axis=-1)
 
 
 class Actor(nn.Module):
@@ -187,13 +188,14 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, obs: Array) -> Policy:
         features = MLP(self.args.hidden_sizes)(obs)
-        mean = nn.Dense(self.action_size, name="mean")(features)
         if self.args.use_sde:  # mean + features @ theta is Gaussian when theta ~ N(0, sigma²) is
             init = nn.initializers.constant(self.args.log_std_init)
             sigma = jnp.exp(self.param("log_sigma", init, (features.shape[-1], self.action_size)))
-            return Policy(mean.clip(-2, 2), jnp.sqrt(features**2 @ sigma**2 + 1e-6), features)
-        unit = (jnp.tanh(nn.Dense(self.action_size, name="log_std")(features)) + 1) / 2
-        return Policy(mean, jnp.exp(LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * unit), features)
+            mean = nn.Dense(self.action_size)(features).clip(-2, 2)
+            return Policy(mean, jnp.sqrt(features**2 @ sigma**2 + 1e-6), features)
+        mean, log_std = jnp.split(nn.Dense(2 * self.action_size)(features), 2, axis=-1)
+        log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
+        return Policy(mean, jnp.exp(log_std), features)
 
 
 class Critic(nn.Module):
@@ -298,22 +300,21 @@ def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
     return model.apply_gradients(grads=grads), metrics
 
 
-def update(args: Args, agent: Agent, batch: Transition, key: Array) -> tuple[Agent, Metrics]:
+def update(args: Args, agent: Agent, batch: Transition, noise: Array) -> tuple[Agent, Metrics]:
     """One step each for the critics, the actor, the temperature and the targets."""
-    next_key, action_key = jax.random.split(key)
     pi, q = agent.actor.apply_fn, agent.critics.apply_fn
     alpha = jnp.exp(agent.temperature.params["log_alpha"]) if args.autotune else args.alpha
 
-    next_policy = pi(agent.actor.params, batch.next_obs)
-    next_action, next_log_prob = next_policy.sample_and_log_prob(next_key)
+    next_action, next_log_prob = pi(agent.actor.params, batch.next_obs).sample(noise[0])
     next_q = q(agent.target_params, batch.next_obs, next_action)
     y = soft_td_target(batch.reward, batch.terminated, next_q, next_log_prob, alpha, args.gamma)
+    y, batch = jax.lax.optimization_barrier((y, batch))  # faster on CPU: one network at a time
     critics, critic_metrics = descend(
         agent.critics, lambda params: critic_loss(q(params, batch.obs, batch.action), y)
     )
 
     def actor_objective(params: Params) -> tuple[Array, Metrics]:
-        action, log_prob = pi(params, batch.obs).sample_and_log_prob(action_key)
+        action, log_prob = pi(params, batch.obs).sample(noise[1])
         return actor_loss(q(critics.params, batch.obs, action), log_prob, alpha)
 
     actor, actor_metrics = descend(agent.actor, actor_objective)
@@ -345,10 +346,10 @@ class State(struct.PyTreeNode):
 
 
 def init_state(args: Args, like: Transition) -> State:
-    def create(apply: Callable | None, params: Params, lr: float, norm: float | None) -> TrainState:
-        clip = optax.clip_by_global_norm(norm) if norm else optax.identity()
+    def create(apply: Callable | None, params: Params, lr: float, clip: float | None) -> TrainState:
+        limit = optax.clip_by_global_norm(clip) if clip else optax.identity()
         return TrainState.create(
-            apply_fn=apply, params=params, tx=optax.chain(clip, optax.adam(lr))
+            apply_fn=apply, params=params, tx=optax.chain(limit, optax.adam(lr))
         )
 
     actor_key, critic_key, learn_key, act_key = jax.random.split(jax.random.key(args.seed), 4)
@@ -381,13 +382,22 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
     return state.replace(buffer=buffer, rollout_steps=steps, rollout_episodes=episodes), num_updates
 
 
+def draw(args: Args, state: State, update_number: Array | int) -> tuple[Transition, Array]:
+    """A batch, and the noise (2, B, actions) of the actions at its next and current states."""
+    batch_key, noise_key = jax.random.split(jax.random.fold_in(state.learn_key, update_number))
+    batch = state.buffer.sample(batch_key, args.batch_size)
+    noise = jax.random.normal(noise_key, (2 * batch.action.size,))
+    # Drawn flat and fenced off, the noise is computed once, in SIMD, not again at each use.
+    batch, noise = jax.lax.optimization_barrier((batch, noise))
+    return batch, noise.reshape(2, *batch.action.shape)
+
+
 def learn(args: Args, state: State, num_updates: Array, sums: Metrics) -> tuple[State, Metrics]:
     """Update on fresh batches, adding up their metrics. Any count compiles to the same loop."""
 
     def sample_and_update(_: Array, carry: tuple[Agent, Metrics]) -> tuple[Agent, Metrics]:
         agent, sums = carry
-        batch_key, key = jax.random.split(jax.random.fold_in(state.learn_key, agent.actor.step))
-        agent, metrics = update(args, agent, state.buffer.sample(batch_key, args.batch_size), key)
+        agent, metrics = update(args, agent, *draw(args, state, agent.actor.step))
         return agent, jax.tree.map(jnp.add, sums, metrics | {"updates": 1})
 
     agent, sums = jax.lax.fori_loop(0, num_updates, sample_and_update, (state.agent, sums))
@@ -405,7 +415,7 @@ def act(args: Args, state: State, obs: Array) -> Array:
         theta = sigma * jax.random.normal(theta_key, (len(obs), *sigma.shape))
         action = jnp.tanh(policy.mean + jnp.einsum("ef,efa->ea", policy.features, theta))
     else:
-        action, _ = policy.sample_and_log_prob(key)
+        action, _ = policy.sample(jax.random.normal(key, policy.mean.shape))
     warming_up = (step * args.num_envs < args.learning_starts) & (not args.use_sde_at_warmup)
     return jnp.where(warming_up, jax.random.uniform(key, action.shape, minval=-1), action)
 
@@ -423,23 +433,22 @@ def agent_step(
 def train(args: Args) -> None:
     check_args(args)
     with ExitStack() as stack:
-        envs, eval_env, spaces = open_envs(args, stack)
-        like = blank_transition(args, spaces)
-        init = partial(init_state, args, like)
+        envs = Envs(args, stack)
+        spaces, eval_env = envs.spaces, stack.enter_context(open_eval_env(args, envs.spaces))
+        init = partial(init_state, args, envs.blank)
         check_memory(jax.eval_shape(init), "lower --buffer-size")
         run = Run(args, stack, "total_timesteps", facts={"spaces": spaces.to_json()})
         state = run.restore(init)
 
         # A simulator cannot be saved, so a resumed run starts fresh episodes.
         state = state.replace(buffer=state.buffer.end_episodes())
-        seeds = np.random.default_rng([args.seed, run.step]).integers(2**31, size=args.num_envs)
-        obs, _ = envs.reset(seed=seeds.tolist())
+        obs = envs.reset(seed=[args.seed, run.step])
         action = np.asarray(jax.jit(act, static_argnames="args")(args, state, obs))
-        _, metrics = jax.eval_shape(partial(update, args), state.agent, like, state.learn_key)
+        _, metrics = jax.eval_shape(lambda s: update(args, s.agent, *draw(args, s, 0)), state)
         sums = zeros = dict.fromkeys([*metrics, "updates"], np.float32(0))
 
         while run.step < args.total_timesteps:
-            transition, obs = step_envs(envs, spaces, obs, action, run)
+            transition, obs = envs.step(obs, action, run)
             state, sums, action = agent_step(args, state, sums, transition, obs)
             action = np.asarray(action)
             run.advance(args.num_envs, timed=run.step >= args.learning_starts)
@@ -598,39 +607,39 @@ def open_eval_env(args: Args, spaces: Spaces) -> gym.Env:
     return env
 
 
-def open_envs(args: Args, stack: ExitStack) -> tuple[gym.vector.VectorEnv, gym.Env, Spaces]:
-    bare = [stack.enter_context(make_env(args, args.env_id)) for _ in range(args.num_envs)]
-    spaces = Spaces.of(bare[0].observation_space, bare[0].action_space)
-    flat = gym.spaces.Box(-np.inf, np.inf, spaces.sizes[:1])
+class Envs:
+    """The training envs, stepped together. Each resets in the step that ends its episode."""
 
-    def wrap(env: gym.Env) -> gym.Env:
-        env = gym.wrappers.RecordEpisodeStatistics(env)
-        return gym.wrappers.TransformObservation(env, spaces.flatten, flat)
+    def __init__(self, args: Args, stack: ExitStack) -> None:
+        envs = [stack.enter_context(make_env(args, args.env_id)) for _ in range(args.num_envs)]
+        self.envs: list[gym.Env] = [gym.wrappers.RecordEpisodeStatistics(env) for env in envs]
+        self.spaces = Spaces.of(envs[0].observation_space, envs[0].action_space)
+        obs, action = (np.zeros((len(envs), size), np.float32) for size in self.spaces.sizes)
+        reward, flag = np.zeros(len(envs), np.float32), np.zeros(len(envs), bool)
+        self.blank = Transition(obs, action, reward, obs, flag, flag)
 
-    # Gymnasium's default resets on the next step, which would store a false transition.
-    mode = gym.vector.AutoresetMode.SAME_STEP
-    envs = gym.vector.SyncVectorEnv([partial(wrap, env) for env in bare], autoreset_mode=mode)
-    return envs, stack.enter_context(open_eval_env(args, spaces)), spaces
+    def reset(self, seed: list[int]) -> np.ndarray:
+        seeds = np.random.default_rng(seed).integers(2**31, size=len(self.envs)).tolist()
+        starts = [env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds, strict=True)]
+        return np.array([self.spaces.flatten(obs) for obs in starts])
 
-
-def blank_transition(args: Args, spaces: Spaces) -> Transition:
-    obs, action = (np.zeros((args.num_envs, size), np.float32) for size in spaces.sizes)
-    reward, flag = np.zeros(args.num_envs, np.float32), np.zeros(args.num_envs, bool)
-    return Transition(obs, action, reward, obs, flag, flag)
-
-
-def step_envs(
-    envs: gym.vector.VectorEnv, spaces: Spaces, obs: np.ndarray, action: np.ndarray, run: "Run"
-) -> tuple[Transition, np.ndarray]:
-    """Step, log the episodes that end, and return the transition and what to act on next."""
-    require_finite({"an observation": obs, "the policy's action": action})
-    new_obs, reward, terminated, truncated, info = envs.step(spaces.to_env(action))
-    next_obs, reward = new_obs.copy(), reward.astype(np.float32)
-    for i in np.flatnonzero(terminated | truncated):
-        next_obs[i], episode = info["final_obs"][i], info["final_info"]["episode"]
-        run.log_episode(run.step + i + 1, episode["r"][i], episode["l"][i])
-    require_finite({"a reward": reward, "an observation": next_obs})
-    return Transition(obs, action, reward, next_obs, terminated, truncated), new_obs
+    def step(
+        self, obs: np.ndarray, action: np.ndarray, run: "Run"
+    ) -> tuple[Transition, np.ndarray]:
+        """The transition from `obs` and what to act on next. Logs the episodes that end."""
+        require_finite({"an observation": obs, "the policy's action": action})
+        rows, acting_obs = [], np.empty_like(obs)
+        for i, (env, env_action) in enumerate(
+            zip(self.envs, self.spaces.to_env(action), strict=True)
+        ):
+            raw, reward, terminated, truncated, info = env.step(env_action)
+            acting_obs[i] = next_obs = self.spaces.flatten(raw)
+            require_finite({"a reward": reward, "an observation": next_obs})
+            rows.append((np.float32(float(reward)), next_obs, bool(terminated), bool(truncated)))
+            if terminated or truncated:
+                run.log_episode(run.step + i + 1, info["episode"]["r"], info["episode"]["l"])
+                acting_obs[i] = self.spaces.flatten(env.reset()[0])
+        return Transition(obs, action, *map(np.array, zip(*rows, strict=True))), acting_obs
 
 
 def save_dataset(path: Path, buffer: ReplayBuffer, spaces: Spaces) -> None:
@@ -657,15 +666,14 @@ def save_dataset(path: Path, buffer: ReplayBuffer, spaces: Spaces) -> None:
                 file.update(columns)
 
 
+@partial(jax.jit, static_argnames="actor")
+def deterministic_action(actor: Any, params: Params, obs: Array) -> Array:
+    return jnp.tanh(actor.apply(params, obs).mean)
+
+
 def make_policy(args: Args, spaces: Spaces, params: Params) -> Callable[[Any], np.ndarray]:
-    return lambda obs: spaces.to_env(np.asarray(mode(args, params, spaces.flatten(obs))))
-
-
-@partial(jax.jit, static_argnames="args")
-def mode(args: Args, params: Params, obs: Array) -> Array:
-    actor = Actor(args, action_size=len(params["params"]["mean"]["bias"]))
-    policy: Any = actor.apply(params, obs)
-    return jnp.tanh(policy.mean)
+    action = partial(deterministic_action, Actor(args, spaces.sizes[1]), params)
+    return lambda obs: spaces.to_env(np.asarray(action(spaces.flatten(obs))))
 
 
 def load_spaces(config: dict) -> Spaces:
