@@ -434,7 +434,8 @@ def train(args: Args) -> None:
     check_args(args)
     with ExitStack() as stack:
         envs = Envs(args, stack)
-        spaces, eval_env = envs.spaces, stack.enter_context(open_eval_env(args, envs.spaces))
+        spaces = envs.spaces
+        eval_env = stack.enter_context(open_eval_env(args, args.eval_env_id or args.env_id, spaces))
         init = partial(init_state, args, envs.blank)
         check_memory(jax.eval_shape(init), "lower --buffer-size")
         run = Run(args, stack, "total_timesteps", facts={"spaces": spaces.to_json()})
@@ -444,8 +445,7 @@ def train(args: Args) -> None:
         state = state.replace(buffer=state.buffer.end_episodes())
         obs = envs.reset(seed=[args.seed, run.step])
         action = np.asarray(jax.jit(act, static_argnames="args")(args, state, obs))
-        _, metrics = jax.eval_shape(lambda s: update(args, s.agent, *draw(args, s, 0)), state)
-        sums = zeros = dict.fromkeys([*metrics, "updates"], np.float32(0))
+        sums = zeros = zero_sums(lambda s: update(args, s.agent, *draw(args, s, 0)), state)
 
         while run.step < args.total_timesteps:
             transition, obs = envs.step(obs, action, run)
@@ -472,7 +472,9 @@ def train(args: Args) -> None:
 # ==================================================================================================
 
 FORMAT_VERSION = 1
-FREE_FLAGS = r"(eval|wandb|log_interval|checkpoint|keep|run_dir|capture|track|save_dataset).*"
+FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
+    eval_episodes eval_env_id eval_greedy capture_video track wandb_project_name wandb_entity
+    save_dataset dataset scores preferences"""  # may change on resume; files are known by content
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -535,6 +537,9 @@ def check_args(args: Args) -> None:
         path = Path(args.save_dataset)
         ok = path.suffix in (".npz", ".h5", ".hdf5") and not path.is_dir()
         require(ok, f"--save-dataset must be a .npz, .h5 or .hdf5 file, not {path}")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        writable = folder.is_dir() and os.access(folder, os.W_OK)
+        require(writable, f"--save-dataset cannot write in {folder}")
 
 
 def check_memory(state: Any, way_out: str) -> None:
@@ -575,12 +580,18 @@ class Spaces:
         return (low + (action + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
 
 
-def make_env(args: Args, env_id: str, for_evaluation: bool = False) -> gym.Env:
+def parse_env_kwargs(args: Args) -> dict:
+    try:
+        return {**json.loads(args.env_kwargs)}
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"""--env-kwargs must be JSON like '{{"g": 9.8}}': {error}""") from error
+
+
+def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    film = for_evaluation and args.capture_video
+    kwargs = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     try:
-        kwargs = {**json.loads(args.env_kwargs), **({"render_mode": "rgb_array"} if film else {})}
         env = gym.make(env_id, **kwargs)
     except Exception as error:
         raise BadInput(
@@ -593,14 +604,11 @@ def make_env(args: Args, env_id: str, for_evaluation: bool = False) -> gym.Env:
         except Exception as error:
             way_out = "apt install libosmesa6 and set MUJOCO_GL=osmesa"
             raise BadInput(f"cannot film {env_id}: {error} (for MuJoCo, {way_out})") from error
-    if for_evaluation and not (env.spec and env.spec.max_episode_steps):
-        print(f"{env_id} has no time limit: evaluation stops episodes at {MAX_EVAL_STEPS} steps")
-        env = gym.wrappers.TimeLimit(env, MAX_EVAL_STEPS)
     return env
 
 
-def open_eval_env(args: Args, spaces: Spaces) -> gym.Env:
-    env = make_env(args, args.eval_env_id or args.env_id, for_evaluation=True)
+def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
+    env = make_env(args, env_id, film=args.capture_video)
     sizes = Spaces.of(env.observation_space, env.action_space).sizes
     problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
     require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
@@ -688,17 +696,23 @@ def load_policy(run_dir: str | Path) -> Callable[[Any], np.ndarray]:
 
 def evaluate(args: Args, env: gym.Env, policy: Callable, films: list[Path]) -> list[float]:
     """Each episode's return. The first episodes are filmed, one to each of `films`."""
-    returns = []
+    returns = [0.0] * args.eval_episodes
     for episode in range(args.eval_episodes):
         obs, _ = env.reset(seed=1_000_000 * args.seed + episode)
-        total, done = 0.0, False
         with camera(env, films[episode] if episode < len(films) else None) as shoot:
-            while not done:
+            for _ in range(time_limit(env) or MAX_EVAL_STEPS):
                 shoot()
                 obs, reward, terminated, truncated, _ = env.step(policy(obs))
-                total, done = total + float(reward), terminated or truncated
-        returns.append(total)
+                returns[episode] += float(reward)
+                if terminated or truncated:
+                    break
+            else:
+                print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
     return returns
+
+
+def time_limit(env: gym.Env | None) -> int | None:
+    return env.spec.max_episode_steps if env and env.spec else None
 
 
 @contextmanager
@@ -714,6 +728,12 @@ def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
         path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
     ) as mp4:
         yield lambda: mp4.append_data(env.render())
+
+
+def zero_sums(update: Callable, *inputs: Any) -> Metrics:
+    """A zero for each metric that `update(*inputs)` returns, and one to count the updates."""
+    zero = jax.device_put(np.float32(0), jax.devices()[0])  # as later sums are: one compilation
+    return dict.fromkeys([*jax.eval_shape(update, *inputs)[1], "updates"], zero)
 
 
 def means(sums: Metrics) -> dict[str, float]:
@@ -761,7 +781,7 @@ def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict
         f"--{name.replace('_', '-')} was {saved[name]}, not {value}"
         for name, value in vars(args).items()
         if value != saved[name]
-        and not re.fullmatch(FREE_FLAGS, name)
+        and name not in FREE_FLAGS.split()
         and not (name == total_flag and value > saved[name])
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
@@ -773,11 +793,12 @@ class Run:
 
     def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
         """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
-        name = f"{args.env_id}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
         self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
         self.args, self.total = args, getattr(args, total_flag)
         script = Path(__file__)
-        if any((self.dir / file).exists() for file in ("config.json", "checkpoints", script.name)):
+        ours = ("config.json", "result.json", "checkpoints", script.name)
+        if any((self.dir / file).exists() for file in ours):
             old = check_resume(args, self.dir, total_flag, facts)
         else:
             old = {"id": uuid.uuid4().hex, "args": {total_flag: 0}}
@@ -849,7 +870,7 @@ class Run:
 
     def restore(self, init: Callable[[], Any]) -> Any:
         """The newest checkpoint's training state, or else `init()`."""
-        here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        here = jax.device_put(0, jax.devices()[0]).sharding
         if not self.step:
             return jax.jit(init, out_shardings=here)()
         shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
@@ -945,27 +966,33 @@ def describe(returns: list[float]) -> str:
     return f"return {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
 
 
-def evaluate_saved(run_dir: str) -> None:
-    """--eval-only: the command line is read again, with the run's own flags as the defaults."""
-    saved, config = read_config(run_dir)
+def eval_only_args(run_dir: str) -> Args:
+    """The command line again, with the saved run's flags as its defaults."""
+    saved, _ = read_config(run_dir)
     episodes = saved.eval_episodes or Args.eval_episodes
     saved = dataclasses.replace(saved, eval_episodes=episodes, capture_video=False, track=False)
     args = tyro.cli(Args, default=saved)
     check_run_args(args)
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
-    policy = load_policy(run_dir)
-    with open_eval_env(args, load_spaces(config)) as env:
-        returns = evaluate(args, env, policy, film_paths(args, run_dir, f"eval-seed-{args.seed}"))
-    print(f"returns: {returns}\n{describe(returns)}")
+    return args
+
+
+def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
+    spaces = load_spaces(read_config(run_dir)[1])
+    with open_eval_env(args, args.eval_env_id or args.env_id, spaces) as env:
+        return evaluate(args, env, load_policy(run_dir), films)
 
 
 def main() -> None:
     args = tyro.cli(Args)
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores use the -v4 envs
+    warnings.filterwarnings("ignore", "os.fork")  # starting ffmpeg is safe: it execs at once
     try:
         if args.eval_only:
-            require(args.run_dir, "--eval-only needs --run-dir")
-            evaluate_saved(str(args.run_dir))
+            require(folder := args.run_dir or "", "--eval-only needs --run-dir")
+            args = eval_only_args(folder)
+            returns = evaluate_saved(args, folder, film_paths(args, folder, f"seed-{args.seed}"))
+            print(f"returns: {returns}\n{describe(returns)}")
         else:
             train(args)
     except (BadInput, FloatingPointError) as error:

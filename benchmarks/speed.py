@@ -1,0 +1,169 @@
+"""Time the scripts and their peers in turn, with equal hyperparameters. Run it on an idle machine.
+
+    python benchmarks/speed.py sac sac-32
+
+Each timing is a fresh process. The peers are installed under benchmarks/.peers on first use.
+"""
+
+import dataclasses
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tyro
+
+ROOT = Path(__file__).resolve().parent.parent
+DATASET = "synthetic.npz"
+
+
+class Case(NamedTuple):
+    script: str
+    settings: dict[str, Any]  # the script's flags, which the peers are given too
+    warm_up: int  # steps or updates before a peer's clock starts
+    steps: int
+    peers: tuple[str, ...] = ()
+
+
+SAC = {"env_id": "HalfCheetah-v4", "learning_starts": 320}
+OFFLINE = {"dataset": DATASET}
+PPO = {"env_id": "BreakoutNoFrameskip-v4"}
+CASES = {
+    "sac": Case("sac_jax", SAC, 640, 3200, ("sbx", "sb3")),
+    "sac-32": Case("sac_jax", SAC | {"train_frequency": 32}, 640, 3200, ("sbx",)),
+    "sac-16-envs": Case("sac_jax", SAC | {"num_envs": 16}, 640, 3200, ("sbx",)),
+    "cql": Case("cql_jax", OFFLINE, 16, 240, ("d3rlpy",)),
+    "cql-sampled": Case("cql_jax", OFFLINE | {"cql_gradient_samples": 2}, 16, 480, ("d3rlpy",)),
+    "rank": Case("rank_bc_jax", OFFLINE, 5, 100),
+    "rank-dropout": Case("rank_bc_jax", OFFLINE | {"dropout_rate": 0.25}, 5, 100),
+    "rank-sampled": Case("rank_bc_jax", OFFLINE | {"steps_per_segment": 10}, 5, 1000),
+    "ppo": Case("ppo_atari_jax", PPO, 1024, 5120, ("sb3",)),
+    "ppo-1-env": Case("ppo_atari_jax", PPO | {"num_envs": 1}, 128, 2048, ("sb3",)),
+    "ppo-16-envs": Case("ppo_atari_jax", PPO | {"num_envs": 16}, 2048, 4096, ("sb3",)),
+    "ppo-64-envs": Case("ppo_atari_jax", PPO | {"num_envs": 64}, 8192, 8192, ("sb3",)),
+    "ppo-18-actions": Case(
+        "ppo_atari_jax", {"env_id": "SeaquestNoFrameskip-v4"}, 1024, 4096, ("sb3",)
+    ),
+}
+
+
+@dataclasses.dataclass
+class Args:
+    cases: tyro.conf.Positional[tuple[str, ...]] = ("sac", "sac-32", "cql", "cql-sampled", "ppo")
+    """what to time; an unknown name lists them all"""
+    repeats: int = 3
+    """rounds, in each of which the script and then each peer runs once"""
+    peers: tuple[str, ...] | None = None
+    """only these of a case's peers"""
+    other: dict[str, str] = dataclasses.field(default_factory=dict)
+    """more peers, as NAME COMMAND pairs; a command takes peers.py's arguments and prints a rate"""
+
+
+class Timing(NamedTuple):
+    rate: float
+    start_up: float  # the process's seconds outside of steady training, its exit included
+    gigabytes: float
+
+
+def peer_command(peer: str) -> list[str]:
+    """Install the peer if need be. d3rlpy pins an old Gymnasium, so it lives apart."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = ["d3rlpy>=2.8"] if peer == "d3rlpy" else project["optional-dependencies"]["peers"]
+    folder = ROOT / "benchmarks" / ".peers" / ("d3rlpy" if peer == "d3rlpy" else "baselines")
+    python, uv = str(folder / "bin" / "python"), [sys.executable, "-m", "uv", "-q"]
+    if not folder.exists():
+        subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", python, *needs], check=True)
+    return [python, str(ROOT / "benchmarks" / "peers.py")]
+
+
+def write_dataset(path: Path, rows: int = 100_000) -> None:
+    """Random numbers in HalfCheetah's sizes: the speed does not depend on their values."""
+    rng = np.random.default_rng(0)
+    obs, actions, rewards = (rng.uniform(-1, 1, (rows, n)).astype("f") for n in (17, 6, 1))
+    ends = {"terminals": np.zeros(rows), "timeouts": np.arange(rows) % 250 == 249}
+    np.savez(path, allow_pickle=False, observations=obs, actions=actions, rewards=rewards, **ends)
+
+
+def execute(command: list[str], folder: Path) -> tuple[str, float, float]:
+    """What the command printed, its seconds, and its peak memory in GB."""
+    with tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=errors)
+        output = process.stdout.read().decode() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            errors.seek(0)
+            sys.exit(f"{shlex.join(command)} failed:\n{errors.read()}")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return output, time.perf_counter() - start, usage.ru_maxrss * unit / 1e9
+
+
+def time_script(case: Case, folder: Path) -> Timing:
+    run_dir = tempfile.mkdtemp(dir=folder)
+    total = "total_updates" if "dataset" in case.settings else "total_timesteps"
+    flags = case.settings | {
+        total: case.warm_up + case.steps,
+        "eval_episodes": 0,
+        "run_dir": run_dir,
+    }
+    command = [sys.executable, str(ROOT / f"{case.script}.py")]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    _, seconds, gigabytes = execute(command, folder)
+    rate = json.loads(Path(run_dir, "result.json").read_text())["sps"]
+    return Timing(rate, seconds - case.steps / rate, gigabytes)
+
+
+def time_peer(case: Case, name: str, command: list[str], folder: Path) -> Timing:
+    arguments = [case.script, name, json.dumps(case.settings), str(case.warm_up), str(case.steps)]
+    output, seconds, gigabytes = execute(command + arguments, folder)
+    rate = float(output.split()[-1])
+    return Timing(rate, seconds - case.steps / rate, gigabytes)
+
+
+def table_row(case: str, name: str, timings: list[Timing], ours: list[Timing]) -> str:
+    """Medians. A ratio is taken within each round, since the machine's speed drifts."""
+    rate, start_up, gigabytes = map(statistics.median, zip(*timings, strict=True))
+    ratios = [our.rate / their.rate for our, their in zip(ours, timings, strict=True)]
+    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    ratio = "" if timings is ours else spread
+    return f"| {case} | {name} | {rate:.1f} | {ratio} | {start_up:.1f} | {gigabytes:.2f} |"
+
+
+def compare(name: str, args: Args, folder: Path) -> None:
+    case = CASES[name]
+    chosen = [peer for peer in case.peers if args.peers is None or peer in args.peers]
+    commands = {peer: peer_command(peer) for peer in chosen}
+    commands |= {peer: shlex.split(command) for peer, command in args.other.items()}
+    timings: dict[str, list[Timing]] = {who: [] for who in (case.script, *commands)}
+    for _ in range(args.repeats):
+        timings[case.script].append(time_script(case, folder))
+        for peer, command in commands.items():
+            timings[peer].append(time_peer(case, peer, command, folder))
+    for who, rounds in timings.items():
+        print(table_row(name, who, rounds, timings[case.script]), flush=True)
+
+
+def main() -> None:
+    args = tyro.cli(Args, description=__doc__)
+    if not set(args.cases) <= set(CASES) or args.repeats < 1:
+        print(f"error: choose 1 or more --repeats, of {', '.join(CASES)}", file=sys.stderr)
+        sys.exit(2)
+    print("| case | program | per second | our ratio (range) | start-up, s | peak GB |")
+    print("|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_dataset(Path(folder, DATASET))
+        for name in args.cases:
+            compare(name, args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Env wrappers that Gymnasium lacks."""

@@ -1,0 +1,40 @@
+"""The benchmark tools' arithmetic and files. Nothing here is timed."""
+
+import csv
+from pathlib import Path
+
+import curves
+import speed
+from helpers import cli, curve
+from matplotlib.image import imread
+
+import sac_jax as sac
+
+
+def test_ratios_are_taken_within_each_round():
+    ours = [speed.Timing(rate, 5, 1) for rate in (100, 300, 200)]
+    theirs = [speed.Timing(rate, 8, 2) for rate in (50, 100, 200)]
+    row = speed.table_row("sac", "sbx", theirs, ours)
+    assert row == "| sac | sbx | 100.0 | 2.00 (1.00 to 3.00) | 8.0 | 2.00 |"
+
+
+def test_a_script_and_another_program_are_timed_as_processes(capsys, monkeypatch):
+    case = speed.Case("rank_bc_jax", speed.OFFLINE | {"batch_size": 4}, 1, 4)
+    monkeypatch.setitem(speed.CASES, "tiny", case)
+    cli(speed, """tiny --repeats 1 --other echo "sh -c 'echo $4' sh" """)
+    ours, theirs = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    assert (ours[1], theirs[1], theirs[2]) == ("rank_bc_jax", "echo", "1.0")
+    assert abs(float(theirs[3].split()[0]) - float(ours[2])) < 0.06
+
+
+def test_curves_hold_what_the_run_logged():
+    flags = "--env-id Pendulum-v1 --total-timesteps 600 --eval-interval 300 --eval-episodes 1"
+    cli(sac, f"{flags} --hidden-sizes 8 --buffer-size 600 --run-dir run")
+    curves.export(Path("curve.csv"), [Path("run")])
+    rows = list(csv.DictReader(Path("curve.csv").read_text().splitlines()))
+    logged = [(step, round(value, 1)) for step, value in curve("run", "eval/episodic_return")]
+    assert [(int(row["step"]), float(row["return"])) for row in rows] == logged
+    games = [value for _, value in curve("run", "charts/episodic_return")]
+    assert curves.curve_of(Path("run"), last_games=2)[-1][2] == round(sum(games[1:]) / 2, 1)
+    curves.plot(Path("curve.png"), [Path("curve.csv")])
+    assert imread("curve.png").std() > 0.05

@@ -1,0 +1,54 @@
+"""Each way to install, into a fresh environment. These need the package index: pytest -m install."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, result
+
+pytestmark = pytest.mark.install
+UV = [sys.executable, "-m", "uv"]
+EXAMPLE = ROOT / "examples" / "pendulum.npz"
+TINY = {
+    "sac_jax": "--env-id Pendulum-v1 --total-timesteps 20 --learning-starts 10 --buffer-size 20",
+    "cql_jax": "--total-updates 2 --batch-size 4",
+    "rank_bc_jax": "--total-updates 2 --batch-size 4",
+    "ppo_atari_jax": "--total-timesteps 8 --num-envs 1 --num-steps 8",
+}
+
+
+def call(*command):
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": ""})
+
+
+def assert_trains(command, script, *extra):
+    call(*command, *TINY[script].split(), *extra, "--eval-episodes", "1", "--run-dir", script)
+    assert len(result(script)["eval_returns"]) == 1
+
+
+def install(requirement):
+    call(*UV, "venv", "-q", "--python", sys.executable, "env")
+    call(*UV, "pip", "install", "-q", "--python", "env/bin/python", requirement)
+
+
+@pytest.mark.parametrize("script", ["sac_jax", "cql_jax", "rank_bc_jax"])
+def test_a_script_alone_in_a_folder_runs_from_its_header(script):
+    shutil.copy(ROOT / f"{script}.py", "fork.py")
+    data = [] if script == "sac_jax" else ["--dataset", EXAMPLE, "--env-id", "Pendulum-v1"]
+    assert_trains([*UV, "run", "-q", "--python", sys.executable, "fork.py"], script, *data)
+    assert '"exp_name": "fork"' in Path(script, "config.json").read_text()
+
+
+def test_a_wheel_gives_a_command_for_each_script():
+    call(*UV, "build", "-q", "--wheel", "--python", sys.executable, "--out-dir", "dist", ROOT)
+    install(next(Path("dist").glob("*.whl")))
+    for script in TINY:
+        assert_trains([f"env/bin/{script}"], script)
+
+
+def test_a_git_url_gives_modules_to_run():
+    install(f"git+{ROOT.as_uri()}")
+    assert_trains(["env/bin/python", "-m", "sac_jax"], "sac_jax")

@@ -1,0 +1,72 @@
+"""What the scripts have in common."""
+
+import ast
+import dataclasses
+import importlib
+import re
+import subprocess
+import sys
+import tomllib
+from collections import defaultdict
+
+import pytest
+from helpers import ROOT, cli
+
+SCRIPTS = sorted(path.stem for path in ROOT.glob("*_jax.py"))
+STANDALONE = ["sac_jax", "cql_jax", "rank_bc_jax"]
+OFFLINE = {"cql_jax", "rank_bc_jax"}
+# Where a script has its own version of a name below the banner. All other copies must be equal.
+OWN = {
+    "check_args": set(SCRIPTS),
+    "deterministic_action": {"rank_bc_jax"},
+    "make_policy": {"sac_jax"},
+    "evaluate_saved": {"sac_jax", "ppo_atari_jax"},
+    "evaluate": {"ppo_atari_jax"},
+    "load_policy": {"ppo_atari_jax"},
+}
+
+
+def source(script):
+    return (ROOT / f"{script}.py").read_text(encoding="utf-8")
+
+
+def test_copies_of_the_plumbing_are_the_same_text():
+    copies = defaultdict(dict)
+    for script in SCRIPTS:
+        plumbing = source(script).split("# The algorithm ends here")[1].split("\n", 1)[1]
+        for node in ast.parse(plumbing).body:
+            text = ast.get_source_segment(plumbing, node)
+            name = getattr(node, "name", text.split()[0])
+            if script not in OWN.get(name, ()):
+                copies[name][script] = text
+    assert set(copies["Run"]) == set(SCRIPTS)
+    assert set(copies["load_dataset"]) == OFFLINE
+    assert [name for name, texts in copies.items() if len(set(texts.values())) > 1] == []
+
+
+@pytest.mark.parametrize("script", STANDALONE)
+def test_a_header_lists_all_that_is_imported_with_the_projects_bounds(script):
+    header = re.search(r"# /// script\n(.*?)# ///", source(script), re.S)[1]
+    needs = tomllib.loads(re.sub(r"(?m)^# ?", "", header))["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {re.sub(r"\[.*]", "", n) for n in needs} <= {re.sub(r"\[.*]", "", n) for n in project}
+    imported = set(re.findall(r"(?m)^(?:import|from) (\w+)", source(script)))
+    assert imported - sys.stdlib_module_names == {re.match(r"\w+", need)[0] for need in needs}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_help_explains_every_flag(script, capsys):
+    module = importlib.import_module(script)
+    with pytest.raises(SystemExit, match="0"):
+        cli(module, "--help")
+    text, fields = capsys.readouterr().out, dataclasses.fields(module.Args)
+    assert all(f"--{field.name.replace('_', '-')}" in text for field in fields)
+    assert all(re.search(rf'\n    {field.name}: .*\n    """\w', source(script)) for field in fields)
+
+
+def test_importing_a_script_prints_nothing_and_starts_no_backend():
+    code = (
+        f"import {', '.join(SCRIPTS)}, jax; print(jax._src.xla_bridge.backends_are_initialized())"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout + done.stderr == "False\n"
