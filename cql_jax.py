@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "jax>=0.10",
-#   "minari[hf,hdf5]>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12", "psutil>=5.9",
+#   "minari[hf,hdf5]>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12",
 #   "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0", "h5py>=3.11",
 # ]
 # ///
@@ -69,7 +69,7 @@ class Args:
     dataset: str | None = None
     """a Minari id or folder, or a .npz, .h5 or .hdf5 file; None is the bundled Pendulum example"""
     env_id: str | None = None
-    """the env to evaluate on: a Gymnasium id or module:Name-v0; None is the dataset's own, if any"""
+    """the env to evaluate on: a Gymnasium id or module:Name-v0; None is the dataset's, if any"""
     env_kwargs: str = "{}"
     """a JSON object of arguments for gym.make"""
     normalize_obs: bool = True
@@ -205,7 +205,7 @@ class Critics(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array, actions: Array) -> Array:
-        """Values (critics, B, K) of K actions at each state: (B, K, actions), or one set per critic."""
+        """Values (critics, B, K) of actions (B, K, actions), or of one such set per critic."""
         shape = (NUM_CRITICS, *actions.shape[-3:-1])
         parts = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in (obs[:, None], actions)]
         x = jnp.concatenate(parts, axis=-1).reshape(NUM_CRITICS, math.prod(shape[1:]), -1)
@@ -609,7 +609,7 @@ def parse_env_kwargs(args: Args) -> dict:
 def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    kwargs = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
+    kwargs: dict = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     try:
         env = gym.make(env_id, **kwargs)
     except Exception as error:
@@ -617,6 +617,8 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
             f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
         ) from error
     if film:
+        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
         try:
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -632,6 +634,9 @@ def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
     problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
     require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
     return env
+
+
+END_FLAGS = ("terminals", "timeouts", "episode_terminals")  # the last is d3rlpy's
 
 
 @dataclasses.dataclass
@@ -660,8 +665,8 @@ def read_file(path: Path, keys: list[str]) -> dict[str, Any]:
 def flatten_rows(space: Any, rows: Any) -> np.ndarray:
     """gym.spaces.flatten, for a whole episode at once."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        keys = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
-        return np.hstack([flatten_rows(space[key], rows[key]) for key in keys])
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return np.hstack([flatten_rows(part, rows[key]) for key, part in parts])
     if isinstance(space, gym.spaces.Box):
         return np.asarray(rows, np.float32).reshape(len(rows), -1)
     return np.array([gym.spaces.flatten(space, row) for row in rows], np.float32)
@@ -671,7 +676,8 @@ def read_minari(name: str, keys: list[str]) -> tuple[dict[str, Any], minari.Mina
     """A Minari folder or id, downloaded if need be, in D4RL's layout."""
     folder = Path(name) if Path(name).is_dir() else get_dataset_path(name)
     if not folder.is_dir():
-        require(re.fullmatch(r"[\w/-]+-v\d+", name), f"{name} is no file, folder or Minari id")
+        is_id = re.fullmatch(r"[\w/-]+-v\d+", name)
+        require(is_id, f"{name} is no .npz, .h5 or .hdf5 file, folder or Minari id")
         try:
             minari.download_dataset(name)
         except Exception as error:
@@ -712,8 +718,9 @@ def clean_columns(name: str, columns: dict[str, Any], required: list[str]) -> No
         require(len(column) == rows, f"{name}: {key} has {len(column)} rows, observations {rows}")
         with np.errstate(over="ignore"):
             columns[key] = column = np.ascontiguousarray(column, np.float32).reshape(rows, -1)
-        width = {"actions": column.shape[1]}.get(key, columns["observations"].shape[1])
-        width = width if key.endswith(("observations", "actions")) else 1
+        widths = {"actions": column.shape[1], "observations": column.shape[1]}
+        widths["next_observations"] = columns["observations"].shape[1]
+        width = widths.get(key, 1)
         require(column.shape[1] == width, f"{name}: {key} is {column.shape[1]} wide, not {width}")
         finite = np.isfinite(column).all(axis=1)
         require(finite.all(), f"{name}: {key} has NaN or infinity in row {finite.argmin()}")
@@ -751,6 +758,52 @@ def choose_spaces(obs: np.ndarray, action: np.ndarray, env: Any, source: Any) ->
     return spaces
 
 
+def read_columns(name: str, needs: list[str]) -> tuple[dict[str, Any], Any]:
+    """Clean columns, and the Minari dataset that they came from, if any."""
+    keys = ["observations", "actions", *END_FLAGS, *needs]
+    try:
+        if Path(name).suffix.lower() in (".npz", ".h5", ".hdf5"):
+            columns, source = read_file(Path(name), keys), None
+        else:
+            columns, source = read_minari(name, keys)
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
+    clean_columns(name, columns, ["observations", "actions", "terminals", *{"rewards"} & {*needs}])
+    return columns, source
+
+
+def last_rows(columns: dict[str, Any], limit: int | None) -> np.ndarray:
+    last = np.hstack([columns[key] for key in END_FLAGS if key in columns]).any(axis=1)
+    if not last.any():
+        length = limit or len(last)
+        last[length - 1 :: length] = True
+        print(f"The dataset has no end flags: its episodes are taken to be {length} steps long")
+    last[-1] = True
+    return last
+
+
+def unit_actions(action: np.ndarray, bounds: gym.spaces.Box) -> np.ndarray:
+    low, high = (bound.ravel().astype(np.float32) for bound in (bounds.low, bounds.high))
+    if outside := np.count_nonzero((action < low) | (action > high)):
+        print(f"Clipped {outside} of {action.size} action values to the bounds")
+    return ((action - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1)).clip(-1, 1)
+
+
+def standardise(args: Args, columns: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Standardise the observations in place, and return the mean and std that did it."""
+    obs = columns["observations"]
+    mean, std = np.zeros_like(obs[0]), np.ones_like(obs[0])
+    if args.normalize_obs:
+        mean[:], std[:] = obs.mean(axis=0, dtype=float), obs.std(axis=0, dtype=float)
+        std[std < 1e-6] = 1  # a constant column
+    for key in {"observations", "next_observations"} & set(columns):
+        columns[key] -= mean
+        columns[key] /= std
+    return {"mean": mean, "std": std}
+
+
 def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, Any, Dataset]:
     """The arguments with the env filled in, that env if there is one, and the data.
 
@@ -763,63 +816,33 @@ def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, 
         bundled = args.env_id in (None, "Pendulum-v1") and Path(name).exists()
         require(bundled, f"--dataset is needed: {ways}")
         args = dataclasses.replace(args, env_id="Pendulum-v1")
-    required = ["observations", "actions", "terminals", *{"rewards"} & set(needs)]
-    keys = ["observations", "actions", "terminals", "timeouts", "episode_terminals", *needs]
-    try:
-        is_file = Path(name).suffix.lower() in (".npz", ".h5", ".hdf5")
-        columns, source = (
-            (read_file(Path(name), keys), None) if is_file else read_minari(name, keys)
-        )
-    except BadInput:
-        raise
-    except Exception as error:
-        raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
-    clean_columns(name, columns, required)
-    digest = fingerprint(columns.values())
-
-    args = choose_env(args, source)
-    env = args.env_id and stack.enter_context(make_env(args, args.env_id, args.capture_video))
-    obs, action, next_obs = (columns.get(key) for key in (*keys[:2], "next_observations"))
-    spaces = choose_spaces(obs, action, env, source)
-    require(env or not args.capture_video, "--capture-video needs an --env-id to evaluate on")
-    if not env:
+    columns, source = read_columns(name, needs)
+    args, env = choose_env(args, source), None
+    if args.env_id:
+        env = stack.enter_context(make_env(args, args.env_id, film=args.capture_video))
+    else:
+        require(not args.capture_video, "--capture-video needs an --env-id to evaluate on")
         print("There is no evaluation: give an --env-id that is installed to get one")
 
-    terminated = columns["terminals"][:, 0] != 0
-    last = np.any([columns[key][:, 0] for key in keys[2:5] if key in columns], axis=0)
-    if not last.any():
-        length = time_limit(env) or len(last)
-        last[length - 1 :: length] = True
-        print(f"{name} has no end flags: its episodes are taken to be {length} steps long")
-    last[-1] = True
-
-    low, high = spaces.action.low.ravel(), spaces.action.high.ravel()
-    low, high = low.astype(np.float32), high.astype(np.float32)
-    if outside := np.count_nonzero((action < low) | (action > high)):
-        print(f"Clipped {outside} of {action.size} action values to the bounds")
-    action = ((action - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1)).clip(-1, 1)
-
-    mean, std = np.zeros(obs.shape[1], np.float32), np.ones(obs.shape[1], np.float32)
-    if args.normalize_obs:
-        mean[:], std[:] = obs.mean(axis=0, dtype=float), obs.std(axis=0, dtype=float)
-        std[std < 1e-6] = 1  # a constant column
-    for column in (obs, next_obs):
-        if column is not None:
-            column -= mean
-            column /= std
-
-    reward = columns.get("rewards", np.zeros((len(obs), 1), np.float32))[:, 0]
-    score = f", mean return {reward.sum(dtype=float) / last.sum():.1f}" * ("rewards" in columns)
-    print(f"{name}: {len(obs)} steps in {last.sum()} episodes{score}")
+    spaces = choose_spaces(columns["observations"], columns["actions"], env, source)
     metadata = source.storage.metadata if source else {}
     reference = [float(metadata[k]) for k in ("ref_min_score", "ref_max_score") if k in metadata]
-    facts = {"dataset": digest, "spaces": spaces.to_json(), "reference": reference}
-    scaling = {"mean": mean, "std": std}
-    return (
-        args,
-        env,
-        Dataset(obs, action, reward, next_obs, terminated, last, scaling, spaces, facts),
+    facts = {"dataset": fingerprint(columns.values()), "spaces": spaces.to_json()}
+    dataset = Dataset(
+        scaling=standardise(args, columns),
+        obs=columns["observations"],
+        action=unit_actions(columns["actions"], spaces.action),
+        reward=columns.get("rewards", np.zeros_like(columns["terminals"]))[:, 0],
+        next_obs=columns.get("next_observations"),
+        terminated=columns["terminals"][:, 0] != 0,
+        last=last_rows(columns, time_limit(env)),
+        spaces=spaces,
+        facts=facts | {"reference": reference},
     )
+    episodes = dataset.last.sum()
+    score = f", mean return {dataset.reward.sum(dtype=float) / episodes:.1f}"
+    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score * ('rewards' in needs)}")
+    return args, env, dataset
 
 
 def updates_until_due(run: "Run") -> int:
@@ -927,7 +950,9 @@ def read_config(run_dir: str | Path) -> tuple[Args, dict]:
     try:
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        values: dict = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
+        }
         return Args(**values), config
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
@@ -960,7 +985,8 @@ class Run:
 
     def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
         """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
         self.args, self.total = args, getattr(args, total_flag)
         script = Path(__file__)
@@ -1147,7 +1173,7 @@ def eval_only_args(run_dir: str) -> Args:
 def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
     require(args.env_id, "this run has no env of its own: give an --env-id to evaluate on")
     spaces = load_spaces(read_config(run_dir)[1])
-    with open_eval_env(args, str(args.env_id), spaces) as env:
+    with closing(open_eval_env(args, str(args.env_id), spaces)) as env:
         return evaluate(args, env, load_policy(run_dir), films)
 
 

@@ -180,7 +180,7 @@ def policy_loss(log_ratio: Array, advantage: Array, clip_coef: float) -> tuple[A
 
 
 def value_loss(value: Array, old_value: Array, target: Array, clip_coef: float) -> Array:
-    """Half the squared error, with no reward for moving more than `clip_coef` from the old value."""
+    """Half the squared error, with no reward for moving over `clip_coef` from the old value."""
     clipped = old_value + (value - old_value).clip(-clip_coef, clip_coef)
     return 0.5 * jnp.maximum(jnp.square(value - target), jnp.square(clipped - target)).mean()
 
@@ -246,7 +246,7 @@ def collect(
         obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
         if truncated[t].any():
             _, final_value[t] = agent(info["final_obs"])
-        for i in np.flatnonzero(info["game_over"]):
+        for i in np.flatnonzero(info["game_over"]).tolist():
             step = run.step + t * args.num_envs + i + 1
             run.log_episode(step, info["score"][i], info["length"][i])
 
@@ -262,7 +262,8 @@ def add_gradient(args: Args, state: State, total: Params, piece: Batch) -> tuple
     share = len(piece.action) * args.num_minibatches / (args.num_envs * args.num_steps)
 
     def objective(params: Params) -> tuple[Array, Metrics]:
-        loss, metrics = total_loss(args, *state.network.apply(params, piece.obs), piece)
+        log_probs, value = state.network.apply(params, piece.obs)
+        loss, metrics = total_loss(args, log_probs, value, piece)
         return share * loss, optax.tree.scale(share, metrics)
 
     grads, metrics = jax.grad(objective, has_aux=True)(state.params)
@@ -498,7 +499,9 @@ def read_config(run_dir: str | Path) -> tuple[Args, dict]:
     try:
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        values: dict = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
+        }
         return Args(**values), config
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
@@ -531,7 +534,8 @@ class Run:
 
     def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
         """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
         self.args, self.total = args, getattr(args, total_flag)
         script = Path(__file__)

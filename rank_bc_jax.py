@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "jax>=0.10",
-#   "minari[hf,hdf5]>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12", "psutil>=5.9",
+#   "minari[hf,hdf5]>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12",
 #   "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0", "h5py>=3.11",
 # ]
 # ///
@@ -69,7 +69,7 @@ class Args:
     dataset: str | None = None
     """a Minari id or folder, or a .npz, .h5 or .hdf5 file; None is the bundled Pendulum example"""
     env_id: str | None = None
-    """the env to evaluate on: a Gymnasium id or module:Name-v0; None is the dataset's own, if any"""
+    """the env to evaluate on: a Gymnasium id or module:Name-v0; None is the dataset's, if any"""
     env_kwargs: str = "{}"
     """a JSON object of arguments for gym.make"""
     normalize_obs: bool = True
@@ -97,7 +97,7 @@ class Args:
     """the actor's hidden layers"""
     dropout_rate: float = 0.0
     """dropout after each hidden layer, rounded to a multiple of 1/256"""
-    policy_lr: float = 3e-4
+    policy_lr: float = 1e-3
     """the learning rate"""
     cosine_decay: bool = False
     """decay the learning rate to 0 over --total-updates"""
@@ -250,9 +250,9 @@ def preference_logit(reward: Array, mask: Array) -> Array:  # both (B, 2, steps)
 
 @jax.jit
 def fit_reward_model(x: Array, mask: Array, label: Array, use: Array, key: Array) -> Params:
-    """Fit to the compared segments x (pairs, 2, steps, size), but only those marked in `use`."""
+    """300 steps on those compared segments x (pairs, 2, steps, size) that are marked in `use`."""
     model = RewardModel()
-    tx = optax.adamw(1e-3, weight_decay=REWARD_WEIGHT_DECAY)
+    tx = optax.adamw(1e-3, weight_decay=0.1)
     state = TrainState.create(apply_fn=model.apply, params=model.init(key, x[0]), tx=tx)
 
     def step(state: TrainState, key: Array) -> tuple[TrainState, None]:
@@ -264,10 +264,7 @@ def fit_reward_model(x: Array, mask: Array, label: Array, use: Array, key: Array
 
         return state.apply_gradients(grads=jax.grad(loss)(state.params)), None
 
-    return jax.lax.scan(step, state, jax.random.split(key, REWARD_UPDATES))[0].params
-
-
-REWARD_UPDATES, REWARD_WEIGHT_DECAY = 300, 0.1
+    return jax.lax.scan(step, state, jax.random.split(key, 300))[0].params
 
 
 def rewards_from_preferences(
@@ -291,6 +288,19 @@ def rewards_from_preferences(
     # Pairs of equal length say nothing about a constant added to every step. Left to chance, it
     # would rank episodes by their length, one way or the other.
     return reward - reward.mean() if (pairs.length[:, 0] == pairs.length[:, 1]).all() else reward
+
+
+def rewards_to_rank_by(args: Args, dataset: "Dataset") -> tuple[np.ndarray, list[np.ndarray]]:
+    """A reward for each row, and the user's labels that it was made from."""
+    episodes = episodes_of(dataset.last)
+    if args.scores:
+        reward, scores = np.zeros(len(dataset.last)), read_scores(args.scores, episodes)
+        reward[episodes.start] = scores  # so that each episode's return is its score
+        return reward, [scores]
+    if args.preferences:
+        pairs, label = read_preferences(args.preferences, episodes, args.segment_length)
+        return rewards_from_preferences(args, dataset, pairs, label), [pairs.start, label]
+    return dataset.reward, []
 
 
 class State(struct.PyTreeNode):
@@ -369,16 +379,10 @@ def train(args: Args) -> None:
     with ExitStack() as stack:
         own_rewards = not (args.scores or args.preferences or args.score == "none")
         args, env, dataset = load_dataset(args, stack, needs=["rewards"] if own_rewards else [])
-        reward, episodes, labels = dataset.reward, episodes_of(dataset.last), None
-        if args.scores:
-            reward, labels = np.zeros(len(reward)), read_scores(args.scores, episodes)
-            reward[episodes.start] = labels  # so that each episode's return is its score
-        elif args.preferences:
-            labels = read_preferences(args.preferences, episodes, args.segment_length)
-            reward = rewards_from_preferences(args, dataset, *labels)
+        reward, labels = rewards_to_rank_by(args, dataset)
         data = jax.device_put(ranked_segments(args, dataset, reward))
 
-        facts = dataset.facts | {"scores or preferences": fingerprint(jax.tree.leaves(labels))}
+        facts = dataset.facts | {"scores or preferences": fingerprint(labels)}
         facts["--total-updates, which sets the decay,"] = args.cosine_decay and args.total_updates
         run = Run(args, stack, "total_updates", facts)
         state = run.restore(partial(init_state, args, *dataset.spaces.sizes))
@@ -465,15 +469,17 @@ def check_args(args: Args) -> None:
     require(not args.preferences or args.score != "none", "--score none ignores --preferences")
 
 
-def read_csv(path: str, columns: list[str]) -> list[tuple[str, list[str]]]:
-    """The cells under `columns` in each row, after the row's place, for messages."""
+def read_csv(path: str, columns: list[str]) -> tuple[str, list[tuple[str, list[str]]]]:
+    """The file's separator, and for each row its place, for messages, and its `columns`."""
     try:
         lines = Path(path).read_text("utf-8-sig", errors="replace").splitlines(keepends=True)
-        readers = [csv.reader(lines, delimiter=mark, skipinitialspace=True) for mark in ",;\t"]
-        tables = [[(reader.line_num, row) for row in reader] for reader in readers]
+        readers = {
+            mark: csv.reader(lines, delimiter=mark, skipinitialspace=True) for mark in ",;\t"
+        }
+        tables = {mark: [(r.line_num, row) for row in r] for mark, r in readers.items()}
     except (OSError, csv.Error) as error:
         raise BadInput(f"cannot read {path}: {error}") from error
-    for table in tables:
+    for separator, table in tables.items():
         header, rows = [], []
         for line, row in table:
             place, cells = f"{path}, line {line}", [cell.strip().lower() for cell in row]
@@ -486,7 +492,7 @@ def read_csv(path: str, columns: list[str]) -> list[tuple[str, list[str]]]:
                 cells += [""] * len(header)
                 rows.append((place, [cells[header.index(column)] for column in columns]))
         if rows:
-            return rows
+            return separator, rows
     raise BadInput(f"{path} must be UTF-8 text with rows under the header {','.join(columns)}")
 
 
@@ -498,7 +504,8 @@ def parse_index(place: str, name: str, cell: str, count: int) -> int:
 
 
 def read_scores(path: str, episodes: Segments) -> np.ndarray:
-    rows, scores = read_csv(path, ["episode", "score"]), np.full(len(episodes.start), np.nan)
+    separator, rows = read_csv(path, ["episode", "score"])
+    scores = np.full(len(episodes.start), np.nan)
     for place, (episode, cell) in rows:
         index = parse_index(place, "episode", episode, len(scores))
         require(np.isnan(scores[index]), f"{place}: episode {index} already has a score")
@@ -508,8 +515,8 @@ def read_scores(path: str, episodes: Segments) -> np.ndarray:
     missing = np.flatnonzero(np.isnan(scores))
     require(not len(missing), f"{rows[-1][0]}: the file ends with no score for episodes {missing}")
 
-    # 1,234 may be a decimal or a thousand. Beside 987, or beside 1.5, that changes the order.
-    for mark in ".,":
+    # Unless the separator settles it, 1,234 may be a decimal or a thousand, which matters by 987.
+    for mark in {",": ",", ";": "."}.get(separator, ",."):
         marked = [(place, cell) for place, (_, cell) in rows if mark in cell]
         unclear = all(re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell) for _, cell in marked)
         if unclear and 0 < len(marked) < len(rows):
@@ -522,7 +529,7 @@ def read_preferences(path: str, episodes: Segments, length: int) -> tuple[Segmen
     starts, lengths, labels = [], [], []
     columns = ["episode_a", "start_a", "episode_b", "start_b", "preferred"]
     meaning = {"a": 1.0, "tie": 0.5, "b": 0.0}
-    for place, cells in read_csv(path, columns):
+    for place, cells in read_csv(path, columns)[1]:
         for side in (0, 2):
             episode = parse_index(place, columns[side], cells[side], len(episodes.start))
             start = parse_index(place, columns[side + 1], cells[side + 1], episodes.length[episode])
@@ -575,7 +582,7 @@ def parse_env_kwargs(args: Args) -> dict:
 def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    kwargs = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
+    kwargs: dict = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     try:
         env = gym.make(env_id, **kwargs)
     except Exception as error:
@@ -583,6 +590,8 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
             f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
         ) from error
     if film:
+        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
         try:
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -598,6 +607,9 @@ def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
     problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
     require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
     return env
+
+
+END_FLAGS = ("terminals", "timeouts", "episode_terminals")  # the last is d3rlpy's
 
 
 @dataclasses.dataclass
@@ -626,8 +638,8 @@ def read_file(path: Path, keys: list[str]) -> dict[str, Any]:
 def flatten_rows(space: Any, rows: Any) -> np.ndarray:
     """gym.spaces.flatten, for a whole episode at once."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        keys = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
-        return np.hstack([flatten_rows(space[key], rows[key]) for key in keys])
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return np.hstack([flatten_rows(part, rows[key]) for key, part in parts])
     if isinstance(space, gym.spaces.Box):
         return np.asarray(rows, np.float32).reshape(len(rows), -1)
     return np.array([gym.spaces.flatten(space, row) for row in rows], np.float32)
@@ -637,7 +649,8 @@ def read_minari(name: str, keys: list[str]) -> tuple[dict[str, Any], minari.Mina
     """A Minari folder or id, downloaded if need be, in D4RL's layout."""
     folder = Path(name) if Path(name).is_dir() else get_dataset_path(name)
     if not folder.is_dir():
-        require(re.fullmatch(r"[\w/-]+-v\d+", name), f"{name} is no file, folder or Minari id")
+        is_id = re.fullmatch(r"[\w/-]+-v\d+", name)
+        require(is_id, f"{name} is no .npz, .h5 or .hdf5 file, folder or Minari id")
         try:
             minari.download_dataset(name)
         except Exception as error:
@@ -678,8 +691,9 @@ def clean_columns(name: str, columns: dict[str, Any], required: list[str]) -> No
         require(len(column) == rows, f"{name}: {key} has {len(column)} rows, observations {rows}")
         with np.errstate(over="ignore"):
             columns[key] = column = np.ascontiguousarray(column, np.float32).reshape(rows, -1)
-        width = {"actions": column.shape[1]}.get(key, columns["observations"].shape[1])
-        width = width if key.endswith(("observations", "actions")) else 1
+        widths = {"actions": column.shape[1], "observations": column.shape[1]}
+        widths["next_observations"] = columns["observations"].shape[1]
+        width = widths.get(key, 1)
         require(column.shape[1] == width, f"{name}: {key} is {column.shape[1]} wide, not {width}")
         finite = np.isfinite(column).all(axis=1)
         require(finite.all(), f"{name}: {key} has NaN or infinity in row {finite.argmin()}")
@@ -717,6 +731,52 @@ def choose_spaces(obs: np.ndarray, action: np.ndarray, env: Any, source: Any) ->
     return spaces
 
 
+def read_columns(name: str, needs: list[str]) -> tuple[dict[str, Any], Any]:
+    """Clean columns, and the Minari dataset that they came from, if any."""
+    keys = ["observations", "actions", *END_FLAGS, *needs]
+    try:
+        if Path(name).suffix.lower() in (".npz", ".h5", ".hdf5"):
+            columns, source = read_file(Path(name), keys), None
+        else:
+            columns, source = read_minari(name, keys)
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
+    clean_columns(name, columns, ["observations", "actions", "terminals", *{"rewards"} & {*needs}])
+    return columns, source
+
+
+def last_rows(columns: dict[str, Any], limit: int | None) -> np.ndarray:
+    last = np.hstack([columns[key] for key in END_FLAGS if key in columns]).any(axis=1)
+    if not last.any():
+        length = limit or len(last)
+        last[length - 1 :: length] = True
+        print(f"The dataset has no end flags: its episodes are taken to be {length} steps long")
+    last[-1] = True
+    return last
+
+
+def unit_actions(action: np.ndarray, bounds: gym.spaces.Box) -> np.ndarray:
+    low, high = (bound.ravel().astype(np.float32) for bound in (bounds.low, bounds.high))
+    if outside := np.count_nonzero((action < low) | (action > high)):
+        print(f"Clipped {outside} of {action.size} action values to the bounds")
+    return ((action - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1)).clip(-1, 1)
+
+
+def standardise(args: Args, columns: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Standardise the observations in place, and return the mean and std that did it."""
+    obs = columns["observations"]
+    mean, std = np.zeros_like(obs[0]), np.ones_like(obs[0])
+    if args.normalize_obs:
+        mean[:], std[:] = obs.mean(axis=0, dtype=float), obs.std(axis=0, dtype=float)
+        std[std < 1e-6] = 1  # a constant column
+    for key in {"observations", "next_observations"} & set(columns):
+        columns[key] -= mean
+        columns[key] /= std
+    return {"mean": mean, "std": std}
+
+
 def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, Any, Dataset]:
     """The arguments with the env filled in, that env if there is one, and the data.
 
@@ -729,63 +789,33 @@ def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, 
         bundled = args.env_id in (None, "Pendulum-v1") and Path(name).exists()
         require(bundled, f"--dataset is needed: {ways}")
         args = dataclasses.replace(args, env_id="Pendulum-v1")
-    required = ["observations", "actions", "terminals", *{"rewards"} & set(needs)]
-    keys = ["observations", "actions", "terminals", "timeouts", "episode_terminals", *needs]
-    try:
-        is_file = Path(name).suffix.lower() in (".npz", ".h5", ".hdf5")
-        columns, source = (
-            (read_file(Path(name), keys), None) if is_file else read_minari(name, keys)
-        )
-    except BadInput:
-        raise
-    except Exception as error:
-        raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
-    clean_columns(name, columns, required)
-    digest = fingerprint(columns.values())
-
-    args = choose_env(args, source)
-    env = args.env_id and stack.enter_context(make_env(args, args.env_id, args.capture_video))
-    obs, action, next_obs = (columns.get(key) for key in (*keys[:2], "next_observations"))
-    spaces = choose_spaces(obs, action, env, source)
-    require(env or not args.capture_video, "--capture-video needs an --env-id to evaluate on")
-    if not env:
+    columns, source = read_columns(name, needs)
+    args, env = choose_env(args, source), None
+    if args.env_id:
+        env = stack.enter_context(make_env(args, args.env_id, film=args.capture_video))
+    else:
+        require(not args.capture_video, "--capture-video needs an --env-id to evaluate on")
         print("There is no evaluation: give an --env-id that is installed to get one")
 
-    terminated = columns["terminals"][:, 0] != 0
-    last = np.any([columns[key][:, 0] for key in keys[2:5] if key in columns], axis=0)
-    if not last.any():
-        length = time_limit(env) or len(last)
-        last[length - 1 :: length] = True
-        print(f"{name} has no end flags: its episodes are taken to be {length} steps long")
-    last[-1] = True
-
-    low, high = spaces.action.low.ravel(), spaces.action.high.ravel()
-    low, high = low.astype(np.float32), high.astype(np.float32)
-    if outside := np.count_nonzero((action < low) | (action > high)):
-        print(f"Clipped {outside} of {action.size} action values to the bounds")
-    action = ((action - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1)).clip(-1, 1)
-
-    mean, std = np.zeros(obs.shape[1], np.float32), np.ones(obs.shape[1], np.float32)
-    if args.normalize_obs:
-        mean[:], std[:] = obs.mean(axis=0, dtype=float), obs.std(axis=0, dtype=float)
-        std[std < 1e-6] = 1  # a constant column
-    for column in (obs, next_obs):
-        if column is not None:
-            column -= mean
-            column /= std
-
-    reward = columns.get("rewards", np.zeros((len(obs), 1), np.float32))[:, 0]
-    score = f", mean return {reward.sum(dtype=float) / last.sum():.1f}" * ("rewards" in columns)
-    print(f"{name}: {len(obs)} steps in {last.sum()} episodes{score}")
+    spaces = choose_spaces(columns["observations"], columns["actions"], env, source)
     metadata = source.storage.metadata if source else {}
     reference = [float(metadata[k]) for k in ("ref_min_score", "ref_max_score") if k in metadata]
-    facts = {"dataset": digest, "spaces": spaces.to_json(), "reference": reference}
-    scaling = {"mean": mean, "std": std}
-    return (
-        args,
-        env,
-        Dataset(obs, action, reward, next_obs, terminated, last, scaling, spaces, facts),
+    facts = {"dataset": fingerprint(columns.values()), "spaces": spaces.to_json()}
+    dataset = Dataset(
+        scaling=standardise(args, columns),
+        obs=columns["observations"],
+        action=unit_actions(columns["actions"], spaces.action),
+        reward=columns.get("rewards", np.zeros_like(columns["terminals"]))[:, 0],
+        next_obs=columns.get("next_observations"),
+        terminated=columns["terminals"][:, 0] != 0,
+        last=last_rows(columns, time_limit(env)),
+        spaces=spaces,
+        facts=facts | {"reference": reference},
     )
+    episodes = dataset.last.sum()
+    score = f", mean return {dataset.reward.sum(dtype=float) / episodes:.1f}"
+    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score * ('rewards' in needs)}")
+    return args, env, dataset
 
 
 def updates_until_due(run: "Run") -> int:
@@ -893,7 +923,9 @@ def read_config(run_dir: str | Path) -> tuple[Args, dict]:
     try:
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        values: dict = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
+        }
         return Args(**values), config
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
@@ -926,7 +958,8 @@ class Run:
 
     def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
         """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
         self.args, self.total = args, getattr(args, total_flag)
         script = Path(__file__)
@@ -1113,7 +1146,7 @@ def eval_only_args(run_dir: str) -> Args:
 def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
     require(args.env_id, "this run has no env of its own: give an --env-id to evaluate on")
     spaces = load_spaces(read_config(run_dir)[1])
-    with open_eval_env(args, str(args.env_id), spaces) as env:
+    with closing(open_eval_env(args, str(args.env_id), spaces)) as env:
         return evaluate(args, env, load_policy(run_dir), films)
 
 

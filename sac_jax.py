@@ -590,7 +590,7 @@ def parse_env_kwargs(args: Args) -> dict:
 def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    kwargs = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
+    kwargs: dict = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     try:
         env = gym.make(env_id, **kwargs)
     except Exception as error:
@@ -598,6 +598,8 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
             f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
         ) from error
     if film:
+        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
         try:
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -760,7 +762,9 @@ def read_config(run_dir: str | Path) -> tuple[Args, dict]:
     try:
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        values: dict = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
+        }
         return Args(**values), config
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
@@ -793,7 +797,8 @@ class Run:
 
     def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
         """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+        now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
         self.args, self.total = args, getattr(args, total_flag)
         script = Path(__file__)
@@ -979,7 +984,7 @@ def eval_only_args(run_dir: str) -> Args:
 
 def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
     spaces = load_spaces(read_config(run_dir)[1])
-    with open_eval_env(args, args.eval_env_id or args.env_id, spaces) as env:
+    with closing(open_eval_env(args, args.eval_env_id or args.env_id, spaces)) as env:
         return evaluate(args, env, load_policy(run_dir), films)
 
 

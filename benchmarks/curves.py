@@ -42,7 +42,7 @@ def export(out: Path, runs: list[Path], /, last_games: int = 0) -> None:
         runs: run folders
         last_games: use the mean of this many last training episodes, not the evaluations
     """
-    rows = [["script", "env", "seed", "step", "seconds", "return"]]
+    rows: list[list] = [["script", "env", "seed", "step", "seconds", "return"]]
     for run in runs:
         args = json.loads((run / "config.json").read_text())["args"]
         name = args["exp_name"], args["env_id"], args["seed"]

@@ -10,6 +10,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny networks: compiling is the cost
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for toy_envs:Name-v0
+os.environ["HF_HUB_OFFLINE"] = "1"  # so Minari's download fails without trying the network
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 

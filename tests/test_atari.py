@@ -24,9 +24,9 @@ def gymnasium_twin(env_id, frame, actions):
     env = gym.wrappers.AtariPreprocessing(gym.make(env_id), noop_max=0)
     env.reset(seed=0)
     ale = env.unwrapped.ale
-    while ale.getEpisodeFrameNumber() < frame - 1:
+    ale.act(1)  # ale-py presses FIRE first and then waits
+    while ale.getEpisodeFrameNumber() < frame:
         ale.act(0)
-    ale.act(1)
     return [env.step(action) for action in actions]
 
 

@@ -51,7 +51,7 @@ def step(args, state=None, batch=DATA):
     """The new state, the metrics and the noise that was used."""
 
     def draw_and_update(state):
-        _, noise = cql.draw(args, state, DATA)
+        _, noise = cql.draw(args, state, jax.device_put(DATA))
         return *cql.update(args, state, batch, noise), noise
 
     return jax.jit(draw_and_update)(state or start())

@@ -233,8 +233,7 @@ def test_an_id_that_is_not_on_disk_is_downloaded_once(reach, monkeypatch):
     assert len(calls) == 1
 
 
-def test_a_failed_download_is_one_line(capsys, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+def test_a_failed_download_is_one_line(capsys):
     assert "cannot download toy/absent-v0" in refusal(cql, "--dataset toy/absent-v0", capsys)
 
 

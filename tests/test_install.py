@@ -1,4 +1,4 @@
-"""Each way to install, into a fresh environment. These need the package index: pytest -m install."""
+"""Each way to install, in a fresh environment. These need the package index: pytest -m install."""
 
 import os
 import shutil

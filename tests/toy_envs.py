@@ -62,7 +62,7 @@ class Reach(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
-gym.register("Counter-v0", Counter, max_episode_steps=7)
-gym.register("Endless-v0", Counter)
-gym.register("Constant-v0", Constant, max_episode_steps=5)
-gym.register("Reach-v0", Reach, max_episode_steps=10)
+gym.register("Counter-v0", "toy_envs:Counter", max_episode_steps=7)
+gym.register("Endless-v0", "toy_envs:Counter")
+gym.register("Constant-v0", "toy_envs:Constant", max_episode_steps=5)
+gym.register("Reach-v0", "toy_envs:Reach", max_episode_steps=10)
