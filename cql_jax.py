@@ -124,10 +124,10 @@ class Args:
     """the gap to tune towards, with --cql-lagrange"""
     cql_max_target_backup: bool = False
     """back up the best of --cql-n-actions next actions"""
-    cql_clip_diff_min: float = -math.inf
-    """the least that a state's gap counts for"""
-    cql_clip_diff_max: float = math.inf
-    """the most that a state's gap counts for"""
+    cql_clip_diff_min: float | None = None
+    """the least that a state's gap counts for; None is no limit"""
+    cql_clip_diff_max: float | None = None
+    """the most that a state's gap counts for; None is no limit"""
     cql_gradient_samples: int = 0
     """backpropagate through this many sampled proposals; 0 is all of them, exactly"""
 
@@ -244,6 +244,10 @@ def next_value(next_q: Array, next_log_prob: Array, alpha: Array | float) -> Arr
     return jnp.take_along_axis(q - alpha * next_log_prob, best, axis=-1).squeeze(-1)
 
 
+def td_target(reward: Array, terminated: Array, next_value: Array, gamma: float) -> Array:
+    return reward + gamma * jnp.where(terminated, 0.0, next_value)
+
+
 def ood_logits(args: Args, q: Array, log_density: Array) -> Array:
     """What goes into the logsumexp. Of q (..., 1 + proposals), entry 0 is the data action's."""
     if args.cql_importance_sample:  # the data action is no proposal, so it gets no weight
@@ -270,6 +274,12 @@ def alpha_prime(log_alpha_prime: Array) -> Array:
     return jnp.exp(log_alpha_prime).clip(max=1e6)
 
 
+def actor_loss(merit: Array, log_prob: Array, alpha: Array) -> tuple[Array, Metrics]:
+    """SAC's, where merit (B,) is min Q; while cloning, it is log π of the data's action."""
+    loss = (alpha * log_prob - merit).mean()
+    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}
+
+
 def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
     """Raises alpha while the entropy is below its target, and lowers it while it is above."""
     loss = log_alpha * (entropy - target_entropy)
@@ -293,36 +303,52 @@ class CriticBatch(struct.PyTreeNode):
     offset: Array  # (B, critics), uniform in [0, 1), for the sampled gradient
 
 
+def sampled_values(
+    args: Args, q_fn: Callable, params: Params, batch: CriticBatch
+) -> tuple[Array, Array, Array]:
+    """All values, the data action's, and ood, exactly, but with a cheaper gradient.
+
+    The gradient of ood is the softmax-weighted mean of the actions' gradients, so a few actions
+    drawn with those weights estimate it without bias. The rest need no backward pass.
+    """
+    q = q_fn(jax.lax.stop_gradient(params), batch.obs, batch.actions)
+    logits = ood_logits(args, q, batch.log_density)
+    drawn = stratified_choice(logits, batch.offset.T, args.cql_gradient_samples)
+    index = jnp.insert(drawn, 0, 0, axis=-1)[..., None]  # the data action comes first
+    q_drawn = q_fn(params, batch.obs, jnp.take_along_axis(batch.actions[None], index, axis=2))
+    estimate = q_drawn[..., 1:].mean(axis=-1)
+    gradient_only = estimate - jax.lax.stop_gradient(estimate)
+    return q, q_drawn[..., 0], ood_value(args, q, batch.log_density) + gradient_only
+
+
+def per_critic(tag: str, values: Array) -> Metrics:
+    return {tag.format(i + 1): value for i, value in enumerate(values)}
+
+
 def critic_loss(
     args: Args, q_fn: Callable, log_alpha_prime: Array, params: Params, batch: CriticBatch
 ) -> tuple[Array, Metrics]:
     """Bellman error plus the conservative penalty, summed over the critics."""
     if args.use_cql and args.cql_gradient_samples:
-        # The gradient of ood is the softmax-weighted mean of the actions' gradients, so a few
-        # actions drawn with those weights estimate it. The rest need no backward pass.
-        q = q_fn(jax.lax.stop_gradient(params), batch.obs, batch.actions)
-        logits = ood_logits(args, q, batch.log_density)
-        drawn = stratified_choice(logits, batch.offset.T, args.cql_gradient_samples)
-        index = jnp.insert(drawn, 0, 0, axis=-1)[..., None]  # the data action comes first
-        q_drawn = q_fn(params, batch.obs, jnp.take_along_axis(batch.actions[None], index, axis=2))
-        q_data, estimate = q_drawn[..., 0], q_drawn[..., 1:].mean(axis=-1)
-        ood = ood_value(args, q, batch.log_density) + (estimate - jax.lax.stop_gradient(estimate))
+        q, q_data, ood = sampled_values(args, q_fn, params, batch)
     else:
         q = q_fn(params, batch.obs, batch.actions)  # (critics, B, 1 + 3n)
         q_data, ood = q[..., 0], ood_value(args, q, batch.log_density)
 
-    loss = jnp.square(q_data - batch.target).mean(axis=-1)
-    each = {"losses/qf{}_loss": loss, "losses/qf{}_values": q_data.mean(axis=-1)}
-    if args.use_cql:
-        gap = conservative_gap(args, ood, q_data)
-        each |= {"cql/qf{}_gap": gap, "cql/qf{}_penalty": penalty(args, gap, log_alpha_prime)}
-        each["cql/qf{}_std"] = q.std(axis=-1).mean(axis=-1)
-        for kind, values in zip(
-            ("uniform", "current", "next"), jnp.split(q[..., 1:], 3, -1), strict=True
-        ):
-            each["cql/qf{}_" + kind] = values.mean(axis=(1, 2))
-    metrics = {tag.format(i + 1): x[i] for tag, x in each.items() for i in range(NUM_CRITICS)}
-    return (loss + each.get("cql/qf{}_penalty", 0)).sum(), metrics | {"losses/qf_loss": loss.mean()}
+    td = jnp.square(q_data - batch.target).mean(axis=-1)  # (critics,)
+    metrics = {"losses/qf_loss": td.mean()} | per_critic("losses/qf{}_loss", td)
+    metrics |= per_critic("losses/qf{}_values", q_data.mean(axis=-1))
+    if not args.use_cql:
+        return td.sum(), metrics
+
+    gap = conservative_gap(args, ood, q_data)
+    penalties = penalty(args, gap, log_alpha_prime)
+    metrics |= per_critic("cql/qf{}_gap", gap) | per_critic("cql/qf{}_penalty", penalties)
+    metrics |= per_critic("cql/qf{}_std", q.std(axis=-1).mean(axis=-1))
+    kinds = zip(("uniform", "current", "next"), jnp.split(q[..., 1:], 3, axis=-1), strict=True)
+    for kind, values in kinds:
+        metrics |= per_critic("cql/qf{}_" + kind, values.mean(axis=(1, 2)))
+    return (td + penalties).sum(), metrics
 
 
 def mean_over_pieces(fn: Callable, batch: Any, most_rows: int) -> Any:
@@ -365,11 +391,11 @@ def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
 
 
 def propose(
-    args: Args, batch: Transition, policies: list[Policy], noise: Noise
+    args: Args, batch: Transition, policy: Policy, next_policy: Policy, noise: Noise
 ) -> tuple[Array, Array]:
     """The data action and the proposals (B, 1 + 3n, actions), and the proposals' log densities."""
-    current, current_log_prob = policies[0].sample(noise.current)
-    following, following_log_prob = policies[1].sample(noise.next)
+    current, current_log_prob = policy.sample(noise.current)
+    following, following_log_prob = next_policy.sample(noise.next)
     uniform_log_prob = jnp.full_like(current_log_prob, -batch.action.shape[-1] * math.log(2))
     actions = jnp.concatenate([batch.action[None], noise.uniform, current, following])
     log_density = jnp.concatenate([uniform_log_prob, current_log_prob, following_log_prob])
@@ -383,14 +409,15 @@ def update(args: Args, state: State, batch: Transition, noise: Noise) -> tuple[S
     alpha = jnp.exp(state.temperature.params["log_alpha"]) * args.alpha_multiplier
     log_alpha_prime = state.lagrange.params["log_alpha_prime"]
 
-    policies = [pi(state.actor.params, obs) for obs in (batch.obs, batch.next_obs)]
-    next_actions, next_log_prob = policies[1].sample(noise.backup)
+    policy, next_policy = pi(state.actor.params, batch.obs), pi(state.actor.params, batch.next_obs)
+    next_actions, next_log_prob = next_policy.sample(noise.backup)
     next_q = q(state.target_params, batch.next_obs, next_actions.swapaxes(0, 1))
     value = next_value(next_q, next_log_prob.T, alpha if args.backup_entropy else 0.0)
-    y = batch.reward + args.gamma * jnp.where(batch.terminated, 0.0, value)
+    y = td_target(batch.reward, batch.terminated, value, args.gamma)
 
     gradient = jax.grad(partial(critic_loss, args, q, log_alpha_prime), has_aux=True)
-    critic_batch = CriticBatch(batch.obs, y, *propose(args, batch, policies, noise), noise.offset)
+    actions, log_density = propose(args, batch, policy, next_policy, noise)
+    critic_batch = CriticBatch(batch.obs, y, actions, log_density, noise.offset)
     rows = 32 if args.use_cql else args.batch_size
     grads, metrics = mean_over_pieces(partial(gradient, state.critics.params), critic_batch, rows)
     critics = state.critics.apply_gradients(grads=grads)
@@ -402,8 +429,7 @@ def update(args: Args, state: State, batch: Transition, noise: Noise) -> tuple[S
         if args.bc_updates:
             cloning = state.actor.step < args.bc_updates
             merit = jnp.where(cloning, policy.log_prob(batch.action), merit)
-        loss = (alpha * log_prob - merit).mean()
-        return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}
+        return actor_loss(merit, log_prob, alpha)
 
     actor, actor_metrics = descend(state.actor, actor_objective)
     metrics |= actor_metrics | {"losses/alpha": alpha, "losses/target_q": value.mean()}
@@ -512,9 +538,9 @@ def train(args: Args) -> None:
 # ==================================================================================================
 
 FORMAT_VERSION = 1
+# These may change on resume. Files are known by their content, not their path.
 FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes eval_env_id eval_greedy capture_video track wandb_project_name wandb_entity
-    save_dataset dataset scores preferences"""  # may change on resume; files are known by content
+    eval_episodes capture_video track wandb_project_name wandb_entity dataset"""
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -563,7 +589,8 @@ def check_args(args: Args) -> None:
     require_range(args, "gamma tau", "from 0 to 1", lambda x: 0 <= x <= 1)
     numbers = "target_entropy reward_scale reward_bias cql_target_action_gap"
     require_range(args, numbers, "a number", math.isfinite)
-    ordered = args.cql_clip_diff_min < args.cql_clip_diff_max
+    low, high = args.cql_clip_diff_min, args.cql_clip_diff_max
+    ordered = (-math.inf if low is None else low) < (math.inf if high is None else high)
     require(ordered, "--cql-clip-diff-min must be below --cql-clip-diff-max")
     require(args.use_cql or not args.cql_lagrange, "--cql-lagrange excludes --no-use-cql")
 
@@ -580,7 +607,8 @@ class Spaces:
         if not isinstance(action, gym.spaces.Box) or action.dtype.kind != "f":
             raise BadInput(f"actions must be continuous (a Box of floats), not {action}")
         require(action.is_bounded(), f"actions must have finite bounds, not {action}")
-        require(observation.is_np_flattenable, f"observations must be flattenable: {observation}")
+        flat = observation.is_np_flattenable and not isinstance(observation, gym.spaces.OneOf)
+        require(flat, f"observations must be Box, Discrete, Dict or Tuple, not {observation}")
         return cls(observation, action)
 
     def to_json(self) -> list:
@@ -633,7 +661,8 @@ def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
     sizes = Spaces.of(env.observation_space, env.action_space).sizes
     problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
     require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
-    return env
+    learned_flat = isinstance(spaces.observation, gym.spaces.Box)
+    return gym.wrappers.FlattenObservation(env) if learned_flat else env
 
 
 END_FLAGS = ("terminals", "timeouts", "episode_terminals")  # the last is d3rlpy's
@@ -741,7 +770,14 @@ def choose_env(args: Args, source: minari.MinariDataset | None) -> Args:
     kwargs = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
     kwargs |= parse_env_kwargs(args)
-    return dataclasses.replace(args, env_id=spec.id, env_kwargs=json.dumps(kwargs))
+    try:
+        make_env(own := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)), spec.id).close()
+    except BadInput as error:
+        print(f"The dataset's own env cannot be built: {error.__cause__}")
+        return args
+    for wrapper in spec.additional_wrappers:
+        print(f"The data was recorded through the wrapper {wrapper.name}; evaluation leaves it out")
+    return dataclasses.replace(own, env_id=spec.id)
 
 
 def choose_spaces(obs: np.ndarray, action: np.ndarray, env: Any, source: Any) -> Spaces:
@@ -770,7 +806,8 @@ def read_columns(name: str, needs: list[str]) -> tuple[dict[str, Any], Any]:
         raise
     except Exception as error:
         raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
-    clean_columns(name, columns, ["observations", "actions", "terminals", *{"rewards"} & {*needs}])
+    required = ["observations", "actions", "terminals"]
+    clean_columns(name, columns, [*required, "rewards"] if "rewards" in needs else required)
     return columns, source
 
 
@@ -841,7 +878,7 @@ def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, 
     )
     episodes = dataset.last.sum()
     score = f", mean return {dataset.reward.sum(dtype=float) / episodes:.1f}"
-    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score * ('rewards' in needs)}")
+    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score if needs else ''}")
     return args, env, dataset
 
 
@@ -905,6 +942,11 @@ def time_limit(env: gym.Env | None) -> int | None:
     return env.spec.max_episode_steps if env and env.spec else None
 
 
+def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
+    episodes = range(args.eval_episodes if args.capture_video else 0)
+    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
+
+
 @contextmanager
 def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
     """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
@@ -965,16 +1007,15 @@ def read_policy(run_dir: str | Path) -> Params:
     return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
 
 
-def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict:
-    """Refuse any change that would alter training, but for a larger total. Returns the config."""
-    old_args, config = read_config(folder)
-    saved = vars(old_args)
+def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
+    """Refuse any change that would alter training. Returns the saved config."""
+    saved, config = read_config(folder)
     changes = [
-        f"--{name.replace('_', '-')} was {saved[name]}, not {value}"
+        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
         for name, value in vars(args).items()
-        if value != saved[name]
+        if value != getattr(saved, name)
         and name not in FREE_FLAGS.split()
-        and not (name == total_flag and value > saved[name])
+        and not (name == total_flag and can_extend and value > getattr(saved, name))
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
     return config
@@ -983,68 +1024,76 @@ def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
-    def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
-        """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(
+        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
+    ) -> None:
+        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
-        self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        script = Path(__file__)
-        ours = ("config.json", "result.json", "checkpoints", script.name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, facts)
-        else:
-            old = {"id": uuid.uuid4().hex, "args": {total_flag: 0}}
-        self.finished = (self.dir / "result.json").exists() and old["args"][
-            total_flag
-        ] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
+        name = re.sub(
+            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        self.progress: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        if self.step:
-            self.progress = self.read(progress=ocp.args.JsonRestore())["progress"]
+        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
+        self.args, self.total = args, getattr(args, total_flag)
+        old: dict = {"id": uuid.uuid4().hex}
+        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
+        if any((self.dir / file).exists() for file in ours):
+            old = check_resume(args, self.dir, total_flag, can_extend, facts)
+        has_result = (self.dir / "result.json").exists()
+        self.finished = has_result and old["args"][total_flag] == self.total
+        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
+        self.open_checkpoints(stack)
         if self.finished:
+            self.step = self.total
             return
-
+        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
         (self.dir / "result.json").unlink(missing_ok=True)
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "id": old["id"], "args": vars(args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        copies = sorted(self.dir.glob("*.py"), key=lambda path: path.stat().st_mtime)
-        if not copies or copies[-1].read_bytes() != script.read_bytes():
-            copy = self.dir / (f"{script.stem}_from_{self.step}.py" if copies else script.name)
-            with atomic(copy) as draft:
-                draft.write_bytes(script.read_bytes())
-            if copies:
-                print(f"{script.name} was edited since this run began; the new text is in {copy}")
-
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        # This hides whatever a killed run logged after its last checkpoint.
-        self.write(self.step and self.step + 1, session_log=SessionLog(status=SessionLog.START))
-        table = "|flag|value|\n|-|-|\n" + "\n".join(f"|{k}|`{v}`|" for k, v in vars(args).items())
-        self.write(self.step and self.step + 1, summary=summary.text("hyperparameters", table))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
+        self.record({"id": old["id"], **facts})
+        self.open_logs(stack)
         self.signal, self.clock = 0, 0.0
         self.started = time.perf_counter() - self.progress["wall_seconds"]
         for number in (signal.SIGINT, signal.SIGTERM):
             previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
             stack.callback(signal.signal, number, previous)
+
+    def open_checkpoints(self, stack: ExitStack) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        except OSError as error:
+            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=self.args.keep_checkpoints,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,  # the next step donates what is being saved
+        )
+        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
+        self.step = self.checkpoints.latest_step() or 0
+        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
+        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+
+    def record(self, facts: dict) -> None:
+        """Write config.json, and keep a copy of each version of the script that ran."""
+        versions = {package.name: package.version for package in importlib.metadata.distributions()}
+        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
+        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
+        write_json(self.dir / "config.json", config)
+        script, copy = Path(__file__), self.dir / Path(__file__).name
+        if copy.exists() and copy.read_bytes() != script.read_bytes():
+            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
+            print(f"{script.name} was edited since this run began; the new text is in {copy}")
+        with atomic(copy) as draft:
+            draft.write_bytes(script.read_bytes())
+
+    def open_logs(self, stack: ExitStack) -> None:
+        # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
+        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
+        stack.enter_context(closing(self.events))
+        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.write(first, session_log=SessionLog(status=SessionLog.START))
+        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
+        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
+        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
 
     def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
         import wandb
@@ -1058,16 +1107,16 @@ class Run:
         run.define_metric("*", step_metric="global_step")
         return stack.enter_context(run)
 
-    def read(self, **items: Any) -> Any:
-        return self.checkpoints.restore(self.step, args=ocp.args.Composite(**items))
+    def read(self, item: str, how: Any) -> Any:
+        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
 
     def restore(self, init: Callable[[], Any]) -> Any:
         """The newest checkpoint's training state, or else `init()`."""
         here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.step:
+        if not self.checkpoints.latest_step():
             return jax.jit(init, out_shardings=here)()
         shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read(state=ocp.args.StandardRestore(shapes))["state"]
+        return self.read("state", ocp.args.StandardRestore(shapes))
 
     def advance(self, steps: int, timed: bool = True) -> None:
         """Count steps and work out what is due. The first call, which compiled, is never timed."""
@@ -1084,7 +1133,7 @@ class Run:
 
         self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
         self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(self.args.eval_interval)
+        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
 
     @property
     def sps(self) -> float:
@@ -1148,11 +1197,6 @@ class Run:
         result["eval_return_mean"] = float(np.mean(returns)) if returns else None
         result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
         write_json(self.dir / "result.json", result)
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
 
 
 def describe(returns: list[float]) -> str:

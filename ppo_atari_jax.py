@@ -324,11 +324,7 @@ def train(args: Args) -> None:
     with ExitStack() as stack:
         envs = stack.enter_context(open_games(args, args.num_envs))
         eval_env = stack.enter_context(open_games(args, 1, film=args.capture_video))
-        facts = {"num_actions": len(envs.actions)}
-        facts["--total-timesteps, which sets the annealing,"] = (
-            args.anneal_lr and args.total_timesteps
-        )
-        run = Run(args, stack, "total_timesteps", facts)
+        run = Run(args, stack, "total_timesteps", facts={}, can_extend=not args.anneal_lr)
         state = run.restore(partial(init_state, args, len(envs.actions)))
         obs, _ = envs.reset(seed=[args.seed, run.step])  # a resumed run starts fresh games
         history: list[dict[str, float]] = []
@@ -358,9 +354,9 @@ def train(args: Args) -> None:
 # ==================================================================================================
 
 FORMAT_VERSION = 1
+# These may change on resume.
 FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes eval_env_id eval_greedy capture_video track wandb_project_name wandb_entity
-    save_dataset dataset scores preferences"""  # may change on resume; files are known by content
+    eval_episodes capture_video track wandb_project_name wandb_entity eval_greedy"""
 
 
 class BadInput(Exception):
@@ -466,6 +462,11 @@ def evaluate(args: Args, env: Atari, params: Params, films: list[Path]) -> list[
     return scores
 
 
+def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
+    episodes = range(args.eval_episodes if args.capture_video else 0)
+    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
+
+
 @contextmanager
 def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
     """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
@@ -514,16 +515,15 @@ def read_policy(run_dir: str | Path) -> Params:
     return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
 
 
-def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict:
-    """Refuse any change that would alter training, but for a larger total. Returns the config."""
-    old_args, config = read_config(folder)
-    saved = vars(old_args)
+def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
+    """Refuse any change that would alter training. Returns the saved config."""
+    saved, config = read_config(folder)
     changes = [
-        f"--{name.replace('_', '-')} was {saved[name]}, not {value}"
+        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
         for name, value in vars(args).items()
-        if value != saved[name]
+        if value != getattr(saved, name)
         and name not in FREE_FLAGS.split()
-        and not (name == total_flag and value > saved[name])
+        and not (name == total_flag and can_extend and value > getattr(saved, name))
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
     return config
@@ -532,68 +532,76 @@ def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
-    def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
-        """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(
+        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
+    ) -> None:
+        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
-        self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        script = Path(__file__)
-        ours = ("config.json", "result.json", "checkpoints", script.name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, facts)
-        else:
-            old = {"id": uuid.uuid4().hex, "args": {total_flag: 0}}
-        self.finished = (self.dir / "result.json").exists() and old["args"][
-            total_flag
-        ] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
+        name = re.sub(
+            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        self.progress: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        if self.step:
-            self.progress = self.read(progress=ocp.args.JsonRestore())["progress"]
+        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
+        self.args, self.total = args, getattr(args, total_flag)
+        old: dict = {"id": uuid.uuid4().hex}
+        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
+        if any((self.dir / file).exists() for file in ours):
+            old = check_resume(args, self.dir, total_flag, can_extend, facts)
+        has_result = (self.dir / "result.json").exists()
+        self.finished = has_result and old["args"][total_flag] == self.total
+        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
+        self.open_checkpoints(stack)
         if self.finished:
+            self.step = self.total
             return
-
+        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
         (self.dir / "result.json").unlink(missing_ok=True)
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "id": old["id"], "args": vars(args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        copies = sorted(self.dir.glob("*.py"), key=lambda path: path.stat().st_mtime)
-        if not copies or copies[-1].read_bytes() != script.read_bytes():
-            copy = self.dir / (f"{script.stem}_from_{self.step}.py" if copies else script.name)
-            with atomic(copy) as draft:
-                draft.write_bytes(script.read_bytes())
-            if copies:
-                print(f"{script.name} was edited since this run began; the new text is in {copy}")
-
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        # This hides whatever a killed run logged after its last checkpoint.
-        self.write(self.step and self.step + 1, session_log=SessionLog(status=SessionLog.START))
-        table = "|flag|value|\n|-|-|\n" + "\n".join(f"|{k}|`{v}`|" for k, v in vars(args).items())
-        self.write(self.step and self.step + 1, summary=summary.text("hyperparameters", table))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
+        self.record({"id": old["id"], **facts})
+        self.open_logs(stack)
         self.signal, self.clock = 0, 0.0
         self.started = time.perf_counter() - self.progress["wall_seconds"]
         for number in (signal.SIGINT, signal.SIGTERM):
             previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
             stack.callback(signal.signal, number, previous)
+
+    def open_checkpoints(self, stack: ExitStack) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        except OSError as error:
+            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=self.args.keep_checkpoints,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,  # the next step donates what is being saved
+        )
+        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
+        self.step = self.checkpoints.latest_step() or 0
+        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
+        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+
+    def record(self, facts: dict) -> None:
+        """Write config.json, and keep a copy of each version of the script that ran."""
+        versions = {package.name: package.version for package in importlib.metadata.distributions()}
+        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
+        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
+        write_json(self.dir / "config.json", config)
+        script, copy = Path(__file__), self.dir / Path(__file__).name
+        if copy.exists() and copy.read_bytes() != script.read_bytes():
+            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
+            print(f"{script.name} was edited since this run began; the new text is in {copy}")
+        with atomic(copy) as draft:
+            draft.write_bytes(script.read_bytes())
+
+    def open_logs(self, stack: ExitStack) -> None:
+        # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
+        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
+        stack.enter_context(closing(self.events))
+        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.write(first, session_log=SessionLog(status=SessionLog.START))
+        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
+        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
+        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
 
     def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
         import wandb
@@ -607,16 +615,16 @@ class Run:
         run.define_metric("*", step_metric="global_step")
         return stack.enter_context(run)
 
-    def read(self, **items: Any) -> Any:
-        return self.checkpoints.restore(self.step, args=ocp.args.Composite(**items))
+    def read(self, item: str, how: Any) -> Any:
+        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
 
     def restore(self, init: Callable[[], Any]) -> Any:
         """The newest checkpoint's training state, or else `init()`."""
         here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.step:
+        if not self.checkpoints.latest_step():
             return jax.jit(init, out_shardings=here)()
         shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read(state=ocp.args.StandardRestore(shapes))["state"]
+        return self.read("state", ocp.args.StandardRestore(shapes))
 
     def advance(self, steps: int, timed: bool = True) -> None:
         """Count steps and work out what is due. The first call, which compiled, is never timed."""
@@ -633,7 +641,7 @@ class Run:
 
         self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
         self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(self.args.eval_interval)
+        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
 
     @property
     def sps(self) -> float:
@@ -697,11 +705,6 @@ class Run:
         result["eval_return_mean"] = float(np.mean(returns)) if returns else None
         result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
         write_json(self.dir / "result.json", result)
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
 
 
 def describe(returns: list[float]) -> str:

@@ -194,13 +194,24 @@ def episodes_of(last: np.ndarray) -> Segments:
     return Segments(ends - lengths, lengths)
 
 
+def fragments(args: Args, dataset: "Dataset", episodes: Segments) -> np.ndarray:
+    """The episodes that logging broke off, whose partial returns would rank them wrongly."""
+    cut = ~dataset.terminated[dataset.last] & (episodes.length < episodes.length.max())
+    # If most episodes are like that, it is simply how they end.
+    cut &= args.score == "episode" and not args.scores and cut.mean() < 0.5
+    if cut.any():
+        print(f"Left out {cut.sum()} episodes that were cut short, and so have no whole return")
+    return cut
+
+
 def ranked_segments(args: Args, dataset: "Dataset", reward: np.ndarray) -> Data:
     """Every whole window of each episode, or the episode itself if it is shorter than one."""
     episodes = episodes_of(dataset.last)
     lengths = np.minimum(episodes.length, args.segment_length)
     episode = np.repeat(np.arange(len(lengths)), episodes.length)  # of each row
     last_start = episodes.start + episodes.length - lengths
-    start = np.flatnonzero(np.arange(len(episode)) <= last_start[episode])
+    fits = np.arange(len(episode)) <= last_start[episode]
+    start = np.flatnonzero(fits & ~fragments(args, dataset, episodes)[episode])
     length = lengths[episode[start]]
     if args.score == "segment":
         total = np.concatenate([[0], reward.cumsum(dtype=float)])
@@ -285,9 +296,10 @@ def rewards_from_preferences(
     params = fit(np.ones(len(label), bool))
     blocks = np.split(steps, range(50_000, len(steps), 50_000))  # to bound the memory
     reward = np.concatenate([predict(params, block) for block in blocks])
-    # Pairs of equal length say nothing about a constant added to every step. Left to chance, it
-    # would rank episodes by their length, one way or the other.
-    return reward - reward.mean() if (pairs.length[:, 0] == pairs.length[:, 1]).all() else reward
+    # Only pairs of unequal length say anything about a constant added to every step. Left to
+    # chance, that constant would rank episodes by their length, one way or the other.
+    informed = np.mean(pairs.length[:, 0] != pairs.length[:, 1]) >= 0.05
+    return reward if informed else reward - reward.mean()
 
 
 def rewards_to_rank_by(args: Args, dataset: "Dataset") -> tuple[np.ndarray, list[np.ndarray]]:
@@ -383,8 +395,7 @@ def train(args: Args) -> None:
         data = jax.device_put(ranked_segments(args, dataset, reward))
 
         facts = dataset.facts | {"scores or preferences": fingerprint(labels)}
-        facts["--total-updates, which sets the decay,"] = args.cosine_decay and args.total_updates
-        run = Run(args, stack, "total_updates", facts)
+        run = Run(args, stack, "total_updates", facts, can_extend=not args.cosine_decay)
         state = run.restore(partial(init_state, args, *dataset.spaces.sizes))
         sums = zeros = zero_sums(partial(update, args), state, data)
 
@@ -411,9 +422,9 @@ def train(args: Args) -> None:
 # ==================================================================================================
 
 FORMAT_VERSION = 1
+# These may change on resume. Files are known by their content, not their path.
 FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes eval_env_id eval_greedy capture_video track wandb_project_name wandb_entity
-    save_dataset dataset scores preferences"""  # may change on resume; files are known by content
+    eval_episodes capture_video track wandb_project_name wandb_entity dataset scores preferences"""
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -485,7 +496,7 @@ def read_csv(path: str, columns: list[str]) -> tuple[str, list[tuple[str, list[s
             place, cells = f"{path}, line {line}", [cell.strip().lower() for cell in row]
             names = [re.sub(r"[\s-]+", "_", cell) for cell in cells]
             if set(columns) <= set(names):
-                header = names
+                header = names[: max(i for i, name in enumerate(names) if name) + 1]
                 require(all(names.count(c) == 1 for c in columns), f"{place}: a column is repeated")
             elif header and any(cells):
                 require(not any(cells[len(header) :]), f"{place}: more cells than the header has")
@@ -553,7 +564,8 @@ class Spaces:
         if not isinstance(action, gym.spaces.Box) or action.dtype.kind != "f":
             raise BadInput(f"actions must be continuous (a Box of floats), not {action}")
         require(action.is_bounded(), f"actions must have finite bounds, not {action}")
-        require(observation.is_np_flattenable, f"observations must be flattenable: {observation}")
+        flat = observation.is_np_flattenable and not isinstance(observation, gym.spaces.OneOf)
+        require(flat, f"observations must be Box, Discrete, Dict or Tuple, not {observation}")
         return cls(observation, action)
 
     def to_json(self) -> list:
@@ -606,7 +618,8 @@ def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
     sizes = Spaces.of(env.observation_space, env.action_space).sizes
     problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
     require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
-    return env
+    learned_flat = isinstance(spaces.observation, gym.spaces.Box)
+    return gym.wrappers.FlattenObservation(env) if learned_flat else env
 
 
 END_FLAGS = ("terminals", "timeouts", "episode_terminals")  # the last is d3rlpy's
@@ -714,7 +727,14 @@ def choose_env(args: Args, source: minari.MinariDataset | None) -> Args:
     kwargs = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
     kwargs = {key: value for key, value in kwargs.items() if value is not None}
     kwargs |= parse_env_kwargs(args)
-    return dataclasses.replace(args, env_id=spec.id, env_kwargs=json.dumps(kwargs))
+    try:
+        make_env(own := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)), spec.id).close()
+    except BadInput as error:
+        print(f"The dataset's own env cannot be built: {error.__cause__}")
+        return args
+    for wrapper in spec.additional_wrappers:
+        print(f"The data was recorded through the wrapper {wrapper.name}; evaluation leaves it out")
+    return dataclasses.replace(own, env_id=spec.id)
 
 
 def choose_spaces(obs: np.ndarray, action: np.ndarray, env: Any, source: Any) -> Spaces:
@@ -743,7 +763,8 @@ def read_columns(name: str, needs: list[str]) -> tuple[dict[str, Any], Any]:
         raise
     except Exception as error:
         raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
-    clean_columns(name, columns, ["observations", "actions", "terminals", *{"rewards"} & {*needs}])
+    required = ["observations", "actions", "terminals"]
+    clean_columns(name, columns, [*required, "rewards"] if "rewards" in needs else required)
     return columns, source
 
 
@@ -814,7 +835,7 @@ def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, 
     )
     episodes = dataset.last.sum()
     score = f", mean return {dataset.reward.sum(dtype=float) / episodes:.1f}"
-    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score * ('rewards' in needs)}")
+    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score if needs else ''}")
     return args, env, dataset
 
 
@@ -878,6 +899,11 @@ def time_limit(env: gym.Env | None) -> int | None:
     return env.spec.max_episode_steps if env and env.spec else None
 
 
+def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
+    episodes = range(args.eval_episodes if args.capture_video else 0)
+    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
+
+
 @contextmanager
 def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
     """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
@@ -938,16 +964,15 @@ def read_policy(run_dir: str | Path) -> Params:
     return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
 
 
-def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict:
-    """Refuse any change that would alter training, but for a larger total. Returns the config."""
-    old_args, config = read_config(folder)
-    saved = vars(old_args)
+def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
+    """Refuse any change that would alter training. Returns the saved config."""
+    saved, config = read_config(folder)
     changes = [
-        f"--{name.replace('_', '-')} was {saved[name]}, not {value}"
+        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
         for name, value in vars(args).items()
-        if value != saved[name]
+        if value != getattr(saved, name)
         and name not in FREE_FLAGS.split()
-        and not (name == total_flag and value > saved[name])
+        and not (name == total_flag and can_extend and value > getattr(saved, name))
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
     return config
@@ -956,68 +981,76 @@ def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
-    def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
-        """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(
+        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
+    ) -> None:
+        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
-        self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        script = Path(__file__)
-        ours = ("config.json", "result.json", "checkpoints", script.name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, facts)
-        else:
-            old = {"id": uuid.uuid4().hex, "args": {total_flag: 0}}
-        self.finished = (self.dir / "result.json").exists() and old["args"][
-            total_flag
-        ] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
+        name = re.sub(
+            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        self.progress: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        if self.step:
-            self.progress = self.read(progress=ocp.args.JsonRestore())["progress"]
+        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
+        self.args, self.total = args, getattr(args, total_flag)
+        old: dict = {"id": uuid.uuid4().hex}
+        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
+        if any((self.dir / file).exists() for file in ours):
+            old = check_resume(args, self.dir, total_flag, can_extend, facts)
+        has_result = (self.dir / "result.json").exists()
+        self.finished = has_result and old["args"][total_flag] == self.total
+        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
+        self.open_checkpoints(stack)
         if self.finished:
+            self.step = self.total
             return
-
+        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
         (self.dir / "result.json").unlink(missing_ok=True)
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "id": old["id"], "args": vars(args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        copies = sorted(self.dir.glob("*.py"), key=lambda path: path.stat().st_mtime)
-        if not copies or copies[-1].read_bytes() != script.read_bytes():
-            copy = self.dir / (f"{script.stem}_from_{self.step}.py" if copies else script.name)
-            with atomic(copy) as draft:
-                draft.write_bytes(script.read_bytes())
-            if copies:
-                print(f"{script.name} was edited since this run began; the new text is in {copy}")
-
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        # This hides whatever a killed run logged after its last checkpoint.
-        self.write(self.step and self.step + 1, session_log=SessionLog(status=SessionLog.START))
-        table = "|flag|value|\n|-|-|\n" + "\n".join(f"|{k}|`{v}`|" for k, v in vars(args).items())
-        self.write(self.step and self.step + 1, summary=summary.text("hyperparameters", table))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
+        self.record({"id": old["id"], **facts})
+        self.open_logs(stack)
         self.signal, self.clock = 0, 0.0
         self.started = time.perf_counter() - self.progress["wall_seconds"]
         for number in (signal.SIGINT, signal.SIGTERM):
             previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
             stack.callback(signal.signal, number, previous)
+
+    def open_checkpoints(self, stack: ExitStack) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        except OSError as error:
+            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=self.args.keep_checkpoints,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,  # the next step donates what is being saved
+        )
+        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
+        self.step = self.checkpoints.latest_step() or 0
+        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
+        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+
+    def record(self, facts: dict) -> None:
+        """Write config.json, and keep a copy of each version of the script that ran."""
+        versions = {package.name: package.version for package in importlib.metadata.distributions()}
+        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
+        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
+        write_json(self.dir / "config.json", config)
+        script, copy = Path(__file__), self.dir / Path(__file__).name
+        if copy.exists() and copy.read_bytes() != script.read_bytes():
+            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
+            print(f"{script.name} was edited since this run began; the new text is in {copy}")
+        with atomic(copy) as draft:
+            draft.write_bytes(script.read_bytes())
+
+    def open_logs(self, stack: ExitStack) -> None:
+        # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
+        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
+        stack.enter_context(closing(self.events))
+        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.write(first, session_log=SessionLog(status=SessionLog.START))
+        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
+        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
+        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
 
     def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
         import wandb
@@ -1031,16 +1064,16 @@ class Run:
         run.define_metric("*", step_metric="global_step")
         return stack.enter_context(run)
 
-    def read(self, **items: Any) -> Any:
-        return self.checkpoints.restore(self.step, args=ocp.args.Composite(**items))
+    def read(self, item: str, how: Any) -> Any:
+        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
 
     def restore(self, init: Callable[[], Any]) -> Any:
         """The newest checkpoint's training state, or else `init()`."""
         here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.step:
+        if not self.checkpoints.latest_step():
             return jax.jit(init, out_shardings=here)()
         shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read(state=ocp.args.StandardRestore(shapes))["state"]
+        return self.read("state", ocp.args.StandardRestore(shapes))
 
     def advance(self, steps: int, timed: bool = True) -> None:
         """Count steps and work out what is due. The first call, which compiled, is never timed."""
@@ -1057,7 +1090,7 @@ class Run:
 
         self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
         self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(self.args.eval_interval)
+        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
 
     @property
     def sps(self) -> float:
@@ -1121,11 +1154,6 @@ class Run:
         result["eval_return_mean"] = float(np.mean(returns)) if returns else None
         result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
         write_json(self.dir / "result.json", result)
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
 
 
 def describe(returns: list[float]) -> str:

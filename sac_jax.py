@@ -188,7 +188,7 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, obs: Array) -> Policy:
         features = MLP(self.args.hidden_sizes)(obs)
-        if self.args.use_sde:  # mean + features @ theta is Gaussian when theta ~ N(0, sigma²) is
+        if self.args.use_sde:  # the distribution of mean + features @ theta, theta ~ N(0, sigma²)
             init = nn.initializers.constant(self.args.log_std_init)
             sigma = jnp.exp(self.param("log_sigma", init, (features.shape[-1], self.action_size)))
             mean = nn.Dense(self.action_size)(features).clip(-2, 2)
@@ -377,7 +377,9 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
     else:
         rollout_ends = steps >= args.train_frequency
     learning = buffer.count * args.num_envs > args.learning_starts
-    num_updates = (rollout_ends & learning) * (args.gradient_steps or steps * args.num_envs)
+    num_updates = jnp.where(
+        rollout_ends & learning, args.gradient_steps or steps * args.num_envs, 0
+    )
     steps, episodes = jnp.where(rollout_ends, 0, steps), jnp.where(rollout_ends, 0, episodes)
     return state.replace(buffer=buffer, rollout_steps=steps, rollout_episodes=episodes), num_updates
 
@@ -404,16 +406,22 @@ def learn(args: Args, state: State, num_updates: Array, sums: Metrics) -> tuple[
     return state.replace(agent=agent), sums
 
 
+def sde_action(args: Args, state: State, policy: Policy) -> Array:
+    """gSDE's action. Theta is not stored, but redrawn from the key of its period's first step."""
+    step = state.buffer.count
+    age = step % args.sde_sample_freq if args.sde_sample_freq > 0 else state.rollout_steps
+    key = jax.random.fold_in(state.act_key, step - age)
+    sigma = jnp.exp(state.agent.actor.params["params"]["log_sigma"])  # (features, actions)
+    theta = sigma * jax.random.normal(key, (args.num_envs, *sigma.shape))
+    return jnp.tanh(policy.mean + jnp.einsum("ef,efa->ea", policy.features, theta))
+
+
 def act(args: Args, state: State, obs: Array) -> Array:
     """An exploring action in [-1, 1] for each env."""
     actor, step = state.agent.actor, state.buffer.count
     policy, key = actor.apply_fn(actor.params, obs), jax.random.fold_in(state.act_key, step)
-    if args.use_sde:  # theta stays the same for as long as its key does
-        age = step % args.sde_sample_freq if args.sde_sample_freq > 0 else state.rollout_steps
-        theta_key = jax.random.fold_in(state.act_key, step - age)
-        sigma = jnp.exp(actor.params["params"]["log_sigma"])  # (features, actions)
-        theta = sigma * jax.random.normal(theta_key, (len(obs), *sigma.shape))
-        action = jnp.tanh(policy.mean + jnp.einsum("ef,efa->ea", policy.features, theta))
+    if args.use_sde:
+        action = sde_action(args, state, policy)
     else:
         action, _ = policy.sample(jax.random.normal(key, policy.mean.shape))
     warming_up = (step * args.num_envs < args.learning_starts) & (not args.use_sde_at_warmup)
@@ -472,9 +480,9 @@ def train(args: Args) -> None:
 # ==================================================================================================
 
 FORMAT_VERSION = 1
+# These may change on resume.
 FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes eval_env_id eval_greedy capture_video track wandb_project_name wandb_entity
-    save_dataset dataset scores preferences"""  # may change on resume; files are known by content
+    eval_episodes capture_video track wandb_project_name wandb_entity eval_env_id save_dataset"""
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -531,8 +539,16 @@ def check_args(args: Args) -> None:
         not args.episodes_per_rollout or args.train_frequency == args.num_envs == 1,
         "--episodes-per-rollout excludes --train-frequency and --num-envs: drop one or the other",
     )
-    require(args.use_sde or not args.use_sde_at_warmup, "--use-sde-at-warmup needs --use-sde")
-    require(not args.autotune or args.alpha == Args.alpha, "a fixed --alpha needs --no-autotune")
+    for names, applies, needs in (
+        ("sde_sample_freq use_sde_at_warmup log_std_init", args.use_sde, "--use-sde"),
+        ("initial_alpha target_entropy", args.autotune, "--autotune"),
+        ("alpha", not args.autotune, "--no-autotune"),
+    ):
+        for name in names.split():
+            unset = getattr(args, name) == getattr(Args, name)
+            require(applies or unset, f"--{name.replace('_', '-')} needs {needs}")
+    if args.total_timesteps <= args.learning_starts:
+        print("Nothing will be learned: --total-timesteps is within --learning-starts")
     if args.save_dataset:
         path = Path(args.save_dataset)
         ok = path.suffix in (".npz", ".h5", ".hdf5") and not path.is_dir()
@@ -561,7 +577,8 @@ class Spaces:
         if not isinstance(action, gym.spaces.Box) or action.dtype.kind != "f":
             raise BadInput(f"actions must be continuous (a Box of floats), not {action}")
         require(action.is_bounded(), f"actions must have finite bounds, not {action}")
-        require(observation.is_np_flattenable, f"observations must be flattenable: {observation}")
+        flat = observation.is_np_flattenable and not isinstance(observation, gym.spaces.OneOf)
+        require(flat, f"observations must be Box, Discrete, Dict or Tuple, not {observation}")
         return cls(observation, action)
 
     def to_json(self) -> list:
@@ -614,7 +631,8 @@ def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
     sizes = Spaces.of(env.observation_space, env.action_space).sizes
     problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
     require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
-    return env
+    learned_flat = isinstance(spaces.observation, gym.spaces.Box)
+    return gym.wrappers.FlattenObservation(env) if learned_flat else env
 
 
 class Envs:
@@ -655,6 +673,7 @@ class Envs:
 def save_dataset(path: Path, buffer: ReplayBuffer, spaces: Spaces) -> None:
     """Write the buffer in D4RL's layout and the env's units: by env, then by time."""
     count, capacity = int(buffer.count), len(buffer.data.reward)
+    require(count, "--save-dataset needs the run's checkpoint, which is gone")
     oldest_first = np.arange(max(count - capacity, 0), count) % capacity
     data = jax.tree.map(
         lambda ring: np.concatenate(np.asarray(ring)[oldest_first].swapaxes(0, 1)),
@@ -717,6 +736,11 @@ def time_limit(env: gym.Env | None) -> int | None:
     return env.spec.max_episode_steps if env and env.spec else None
 
 
+def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
+    episodes = range(args.eval_episodes if args.capture_video else 0)
+    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
+
+
 @contextmanager
 def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
     """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
@@ -777,16 +801,15 @@ def read_policy(run_dir: str | Path) -> Params:
     return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
 
 
-def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict:
-    """Refuse any change that would alter training, but for a larger total. Returns the config."""
-    old_args, config = read_config(folder)
-    saved = vars(old_args)
+def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
+    """Refuse any change that would alter training. Returns the saved config."""
+    saved, config = read_config(folder)
     changes = [
-        f"--{name.replace('_', '-')} was {saved[name]}, not {value}"
+        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
         for name, value in vars(args).items()
-        if value != saved[name]
+        if value != getattr(saved, name)
         and name not in FREE_FLAGS.split()
-        and not (name == total_flag and value > saved[name])
+        and not (name == total_flag and can_extend and value > getattr(saved, name))
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
     return config
@@ -795,68 +818,76 @@ def check_resume(args: Args, folder: Path, total_flag: str, facts: dict) -> dict
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
-    def __init__(self, args: Args, stack: ExitStack, total_flag: str, facts: dict) -> None:
-        """Claim the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(
+        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
+    ) -> None:
+        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
-        self.dir = Path(args.run_dir or Path("runs", re.sub(r"[/:]", "-", name))).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        script = Path(__file__)
-        ours = ("config.json", "result.json", "checkpoints", script.name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, facts)
-        else:
-            old = {"id": uuid.uuid4().hex, "args": {total_flag: 0}}
-        self.finished = (self.dir / "result.json").exists() and old["args"][
-            total_flag
-        ] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
+        name = re.sub(
+            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
         )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        self.progress: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        if self.step:
-            self.progress = self.read(progress=ocp.args.JsonRestore())["progress"]
+        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
+        self.args, self.total = args, getattr(args, total_flag)
+        old: dict = {"id": uuid.uuid4().hex}
+        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
+        if any((self.dir / file).exists() for file in ours):
+            old = check_resume(args, self.dir, total_flag, can_extend, facts)
+        has_result = (self.dir / "result.json").exists()
+        self.finished = has_result and old["args"][total_flag] == self.total
+        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
+        self.open_checkpoints(stack)
         if self.finished:
+            self.step = self.total
             return
-
+        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
         (self.dir / "result.json").unlink(missing_ok=True)
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "id": old["id"], "args": vars(args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        copies = sorted(self.dir.glob("*.py"), key=lambda path: path.stat().st_mtime)
-        if not copies or copies[-1].read_bytes() != script.read_bytes():
-            copy = self.dir / (f"{script.stem}_from_{self.step}.py" if copies else script.name)
-            with atomic(copy) as draft:
-                draft.write_bytes(script.read_bytes())
-            if copies:
-                print(f"{script.name} was edited since this run began; the new text is in {copy}")
-
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        # This hides whatever a killed run logged after its last checkpoint.
-        self.write(self.step and self.step + 1, session_log=SessionLog(status=SessionLog.START))
-        table = "|flag|value|\n|-|-|\n" + "\n".join(f"|{k}|`{v}`|" for k, v in vars(args).items())
-        self.write(self.step and self.step + 1, summary=summary.text("hyperparameters", table))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
+        self.record({"id": old["id"], **facts})
+        self.open_logs(stack)
         self.signal, self.clock = 0, 0.0
         self.started = time.perf_counter() - self.progress["wall_seconds"]
         for number in (signal.SIGINT, signal.SIGTERM):
             previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
             stack.callback(signal.signal, number, previous)
+
+    def open_checkpoints(self, stack: ExitStack) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        except OSError as error:
+            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=self.args.keep_checkpoints,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,  # the next step donates what is being saved
+        )
+        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
+        self.step = self.checkpoints.latest_step() or 0
+        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
+        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+
+    def record(self, facts: dict) -> None:
+        """Write config.json, and keep a copy of each version of the script that ran."""
+        versions = {package.name: package.version for package in importlib.metadata.distributions()}
+        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
+        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
+        write_json(self.dir / "config.json", config)
+        script, copy = Path(__file__), self.dir / Path(__file__).name
+        if copy.exists() and copy.read_bytes() != script.read_bytes():
+            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
+            print(f"{script.name} was edited since this run began; the new text is in {copy}")
+        with atomic(copy) as draft:
+            draft.write_bytes(script.read_bytes())
+
+    def open_logs(self, stack: ExitStack) -> None:
+        # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
+        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
+        stack.enter_context(closing(self.events))
+        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.write(first, session_log=SessionLog(status=SessionLog.START))
+        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
+        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
+        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
 
     def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
         import wandb
@@ -870,16 +901,16 @@ class Run:
         run.define_metric("*", step_metric="global_step")
         return stack.enter_context(run)
 
-    def read(self, **items: Any) -> Any:
-        return self.checkpoints.restore(self.step, args=ocp.args.Composite(**items))
+    def read(self, item: str, how: Any) -> Any:
+        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
 
     def restore(self, init: Callable[[], Any]) -> Any:
         """The newest checkpoint's training state, or else `init()`."""
         here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.step:
+        if not self.checkpoints.latest_step():
             return jax.jit(init, out_shardings=here)()
         shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read(state=ocp.args.StandardRestore(shapes))["state"]
+        return self.read("state", ocp.args.StandardRestore(shapes))
 
     def advance(self, steps: int, timed: bool = True) -> None:
         """Count steps and work out what is due. The first call, which compiled, is never timed."""
@@ -896,7 +927,7 @@ class Run:
 
         self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
         self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(self.args.eval_interval)
+        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
 
     @property
     def sps(self) -> float:
@@ -962,11 +993,6 @@ class Run:
         write_json(self.dir / "result.json", result)
 
 
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
-
-
 def describe(returns: list[float]) -> str:
     return f"return {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
 
@@ -983,8 +1009,9 @@ def eval_only_args(run_dir: str) -> Args:
 
 
 def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
-    spaces = load_spaces(read_config(run_dir)[1])
-    with closing(open_eval_env(args, args.eval_env_id or args.env_id, spaces)) as env:
+    saved, config = read_config(run_dir)
+    env_id = args.env_id if args.env_id != saved.env_id else args.eval_env_id or args.env_id
+    with closing(open_eval_env(args, env_id, load_spaces(config))) as env:
         return evaluate(args, env, load_policy(run_dir), films)
 
 

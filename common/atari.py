@@ -9,6 +9,7 @@ import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 
 SETTINGS = ("max_num_frames_per_episode", "repeat_action_probability", "full_action_space")
+SERVES = 2  # steps of FIRE that begin each life: sticky actions can swallow one
 
 
 def emulator_settings(env_id: str, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +64,7 @@ class Atari(gym.vector.VectorWrapper):
             self.picture = self.twin.reset(seed=seeds)[0]
         self.frame = info["episode_frame_number"]
         self.score, self.length = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
-        self.lost_life = np.zeros(self.num_envs, bool)
+        self.serves = np.full(self.num_envs, SERVES)
         return obs, info
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
@@ -71,13 +72,14 @@ class Atari(gym.vector.VectorWrapper):
         if actions.min() < 0 or actions.max() >= len(self.actions):  # the emulator would hang
             raise ValueError(f"actions must be from 0 to {len(self.actions) - 1}, not {actions}")
         if self.actions[1] == ale_py.Action.FIRE:  # serve, or an agent could idle to the frame cap
-            actions[self.lost_life] = 1
+            actions[self.serves > 0] = 1
         obs, reward, terminated, truncated, info = self.env.step(actions)
         if self.twin:
             self.picture = self.twin.step(actions)[0]
 
         game_over = (terminated | truncated) & (info["episode_frame_number"] <= self.frame)
-        self.frame, self.lost_life = info["episode_frame_number"], terminated & ~game_over
+        self.frame = info["episode_frame_number"]
+        self.serves = np.where(terminated | truncated, SERVES, self.serves - 1)
         info |= {"game_over": game_over, "score": self.score + reward, "length": self.length + 1}
         self.score, self.length = info["score"] * ~game_over, info["length"] * ~game_over
         return obs, np.sign(reward), terminated, truncated, info

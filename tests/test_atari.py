@@ -36,7 +36,7 @@ def test_frames_and_rewards_match_gymnasiums_preprocessing(env_id):
     frame = env.reset(seed=3)[1]["episode_frame_number"][0]
     actions, ours = [], []
     for action in np.random.default_rng(0).integers(4, size=150):
-        actions.append(1 if env.lost_life[0] else action)
+        actions.append(1 if env.serves[0] > 0 else action)
         ours.append(env.step([action]))
     theirs = gymnasium_twin(env_id, frame, actions)
     for t in range(3, 150):
@@ -81,7 +81,11 @@ def test_a_time_limit_gives_the_last_observation_and_the_next_score_starts_at_ze
 
 
 def test_an_agent_that_never_serves_still_ends_its_game():
-    assert len(play_a_game(Atari(BREAKOUT, 1), choose=2)) < 1000
+    env, over = Atari("ALE/Breakout-v5", 16), np.zeros(16, bool)  # sticky actions drop some serves
+    env.reset(seed=0)
+    for _ in range(300):
+        over |= env.step([0] * 16)[4]["game_over"]
+    assert over.all()
 
 
 def test_different_seeds_share_no_env():

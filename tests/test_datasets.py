@@ -210,6 +210,20 @@ def test_minaris_own_env_is_evaluated_with_its_settings_and_a_normalised_score(r
     assert curve("run", "eval/normalized_score")[0] == approx((20, 25 * (score + 4)))
 
 
+def test_an_own_env_that_cannot_be_built_costs_only_the_evaluation(reach, capsys):
+    spec = json.dumps(json.loads(gym.spec("Reach-v0").to_json()) | {"kwargs": {"unknown": 1}})
+    edit_metadata(reach[0], lambda metadata: metadata.update(env_spec=spec))
+    assert len(load("toy/reach-v0").obs) == 12
+    assert "no evaluation" in capsys.readouterr().out
+
+
+def test_a_policy_from_flattened_observations_is_evaluated_on_their_dict_env(capsys):
+    name = write(observations=np.zeros((9, 5)), actions=np.full((9, 2), 0.5))
+    cli(cql, f"{FLAGS} --dataset {name} --run-dir run")
+    cli(cql, "--eval-only --run-dir run --env-id Reach-v0")
+    assert "returns: [-" in capsys.readouterr().out
+
+
 def test_a_dataset_cannot_choose_what_is_imported(reach, capsys, monkeypatch):
     Path("planted.py").touch()
     monkeypatch.syspath_prepend(".")

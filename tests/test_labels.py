@@ -61,6 +61,7 @@ def test_three_decimals_are_decimals_where_the_separator_says_so():
         ("episode,score\n0,1\n2,1\n", "line 3: the file ends with no score for episodes [1]"),
         ("episode,score\n0,1\n0,2\n", "line 3: episode 0 already has a score"),
         ("episode,score\n0,1,5\n", "line 2: more cells than the header"),
+        ("episode,score,,\n0,1,5\n", "line 2: more cells than the header"),
         ("episode;score\n0;987\n1;1.234\n2;5\n", "line 3: 1.234 is ambiguous"),
         ('episode,score\n0,9.5\n1,"1,234"\n2,5\n', "line 3: 1,234 is ambiguous"),
         ("episode;score\n0;1.234,5\n", "not a plain number"),

@@ -149,7 +149,7 @@ def test_a_killed_run_keeps_its_place_in_the_schedule_and_logs_whole_games(capsy
     assert saved_state("run")["opt_state"][1][0]["count"] == 40
     assert min(length for _, length in curve("run", "charts/episodic_length")) > 100  # 5 lives
     assert max(abs(mean) for _, mean in curve("run", "losses/mean_advantage")) > 0.01
-    assert "annealing" in refusal(ppo, f"{flags} --run-dir run --total-timesteps 2000", capsys)
+    assert "was 1280" in refusal(ppo, f"{flags} --run-dir run --total-timesteps 2000", capsys)
     cli(ppo, "--eval-only --run-dir run")
     assert f"returns: {result('run')['eval_returns']}" in capsys.readouterr().out
 

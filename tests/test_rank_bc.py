@@ -89,10 +89,11 @@ def test_distance_ignores_padding_and_has_no_gradient_where_it_is_zero(mask, d):
     assert gradient[1:].tolist() == [[0, 0], [0, 0]]
 
 
-def segments(score, reward=(1, 2, 4, 8, 16, -1, 0, 0, 3)):
+def segments(score, reward=(1, 2, 4, 8, 16, -1, 0, 0, 3), terminals=(5, 8)):
     """Episodes of 5, 1 and 3 steps, in segments of 3."""
     last = np.isin(np.arange(9), [4, 5, 8])
     dataset = SimpleNamespace(obs=np.arange(9.0)[:, None], action=np.zeros((9, 1)), last=last)
+    dataset.terminated = np.isin(np.arange(9), terminals)
     return rank.ranked_segments(rank.Args(score=score, segment_length=3), dataset, np.array(reward))
 
 
@@ -114,6 +115,12 @@ def test_segments_rank_by_their_episode_or_by_themselves_and_copy_no_windows():
         0,
     ]
     assert max(x.size for x in jax.tree.leaves(segments("episode"))) == 9
+
+
+def test_an_episode_that_logging_broke_off_is_not_ranked_by_its_partial_return():
+    assert segments("episode", terminals=[8]).segments.start.tolist() == [0, 1, 2, 6]
+    assert segments("segment", terminals=[8]).segments.start.tolist() == [0, 1, 2, 5, 6]
+    assert segments("episode", terminals=[]).segments.start.tolist() == [0, 1, 2, 5, 6]  # the norm
 
 
 @pytest.mark.parametrize("length", [12, 7, 2])

@@ -150,6 +150,15 @@ def test_a_finished_run_is_left_alone(finished):
     assert snapshot("run") == before
 
 
+def test_a_finished_run_whose_checkpoints_were_deleted_is_never_trained_over(finished, capsys):
+    shutil.rmtree("run/checkpoints")
+    before = snapshot("run")
+    cli(sac, RUN)
+    assert "checkpoint" in refusal(sac, f"{RUN} --total-timesteps 500", capsys)
+    assert "checkpoint" in refusal(sac, f"{RUN} --save-dataset data.npz", capsys)
+    assert snapshot("run") == before
+
+
 def test_a_run_killed_just_before_its_result_gets_it(finished):
     expected = result("run")
     Path("run/result.json").unlink()
@@ -293,6 +302,7 @@ def test_a_renderer_that_cannot_start_is_one_line():
         ("--num-envs 3", "multiples of --num-envs"),
         ("--episodes-per-rollout 1 --train-frequency 2", "excludes"),
         ("--use-sde-at-warmup", "needs --use-sde"),
+        ("--no-autotune --initial-alpha 0.5", "--initial-alpha needs --autotune"),
         ("--alpha 0.5", "needs --no-autotune"),
         ("--env-id Humanoid-v5 --buffer-size 2000000000", "lower --buffer-size"),
         ("--save-dataset data.csv", ".npz"),

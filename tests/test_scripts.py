@@ -17,6 +17,7 @@ STANDALONE = ["sac_jax", "cql_jax", "rank_bc_jax"]
 OFFLINE = {"cql_jax", "rank_bc_jax"}
 # Where a script has its own version of a name below the banner. All other copies must be equal.
 OWN = {
+    "FREE_FLAGS": set(SCRIPTS),
     "check_args": set(SCRIPTS),
     "deterministic_action": {"rank_bc_jax"},
     "make_policy": {"sac_jax"},
