@@ -418,7 +418,7 @@ def update(args: Args, state: State, batch: Transition, noise: Noise) -> tuple[S
     gradient = jax.grad(partial(critic_loss, args, q, log_alpha_prime), has_aux=True)
     actions, log_density = propose(args, batch, policy, next_policy, noise)
     critic_batch = CriticBatch(batch.obs, y, actions, log_density, noise.offset)
-    rows = 32 if args.use_cql else args.batch_size
+    rows = 32 if args.use_cql and not args.cql_gradient_samples else 128  # the fastest on a CPU
     grads, metrics = mean_over_pieces(partial(gradient, state.critics.params), critic_batch, rows)
     critics = state.critics.apply_gradients(grads=grads)
 

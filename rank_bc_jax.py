@@ -334,13 +334,10 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     return State(TrainState.create(apply_fn=actor.apply, params=params, tx=tx), key)
 
 
-PIECE, REMAT = 800, False
-
-
 def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) -> Array:
     """d for segments given as rows (B, steps). On a CPU, in pieces that fit its cache."""
     batch_size, steps = rows.shape
-    most = max(PIECE // steps, 1) if jax.default_backend() == "cpu" else batch_size
+    most = max(3200 // steps, 1) if jax.default_backend() == "cpu" else batch_size
     size = max(size for size in range(1, most + 1) if batch_size % size == 0)
 
     def piece(inputs: tuple[Array, Array, Array]) -> Array:
@@ -349,7 +346,6 @@ def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) ->
         return segment_distance(predicted, data.action[rows], mask)
 
     rows, mask = rows.reshape(-1, size, steps), mask.reshape(-1, size, steps)
-    piece = jax.checkpoint(piece) if REMAT else piece
     return jax.lax.map(piece, (rows, mask, jax.random.split(key, len(rows)))).ravel()
 
 
@@ -494,7 +490,7 @@ def read_csv(path: str, columns: list[str]) -> tuple[str, list[tuple[str, list[s
         header, rows = [], []
         for line, row in table:
             place, cells = f"{path}, line {line}", [cell.strip().lower() for cell in row]
-            names = [re.sub(r"[\s-]+", "_", cell) for cell in cells]
+            names = [re.sub(r"[\s-]+", "_", cell.lstrip("# ")) for cell in cells]
             if set(columns) <= set(names):
                 header = names[: max(i for i, name in enumerate(names) if name) + 1]
                 require(all(names.count(c) == 1 for c in columns), f"{place}: a column is repeated")
@@ -508,10 +504,11 @@ def read_csv(path: str, columns: list[str]) -> tuple[str, list[tuple[str, list[s
 
 
 def parse_index(place: str, name: str, cell: str, count: int) -> int:
-    whole = re.fullmatch(r"(\d+)([.,]0{1,2})?", cell)
-    if not whole or int(whole[1]) >= count:
-        raise BadInput(f"{place}: {name} {cell!r} does not exist; they run from 0 to {count - 1}")
-    return int(whole[1])
+    plain = re.fullmatch(r"\d+([.,]0{1,2})?|\d([.,]\d+)?e\+\d\d", cell)  # np.savetxt's form too
+    index = float(cell.replace(",", ".")) if plain else math.nan
+    problem = f"{name} {cell!r} does not exist; they run from 0 to {count - 1}"
+    require(index.is_integer() and index < count, f"{place}: {problem}")
+    return int(index)
 
 
 def read_scores(path: str, episodes: Segments) -> np.ndarray:

@@ -36,6 +36,7 @@ def preferences(text):
         "\nepisode,score\n\n0,1.5\n,\n1,-2\n  \n2,300\n\n",
         "Ratings, week 3; final\n\nepisode;score\n0;1,5\n1;-2\n2;300\n",
         'note,score,episode,\n"fast, then\nfell",300,2,\n,1.5,0\nok,-2,1,\n',
+        "# episode,score\n0.000e+00,1.500e+00\n1.000e+00,-2.000e+00\n2.000e+00,3.000e+02\n",
         'episode,score\n0,"1,5"\n1,-2\n2,300\n',
         "Évaluation\nepisode,score\n0,1.5\n1,-2\n2,300\n".encode("cp1252"),
     ],
