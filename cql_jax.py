@@ -29,7 +29,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -647,6 +647,10 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
+        if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
+            with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
+                robot: Any = env.unwrapped
+                robot.mujoco_renderer.camera_id = robot.model.camera("track").id
         try:
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)

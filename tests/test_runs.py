@@ -261,7 +261,8 @@ def moving_pictures(path):
 def test_video_needs_no_display_or_says_what_to_install(env_id):
     flags = f"""{RUN} --env-id {env_id} --env-kwargs '{{"max_episode_steps": 8}}' --capture-video
         --total-timesteps 20 --eval-interval 10 --eval-episodes 3"""
-    process = start(sac, flags, env={k: v for k, v in os.environ.items() if k != "DISPLAY"})
+    headless = {k: v for k, v in os.environ.items() if k not in ("DISPLAY", "MUJOCO_GL")}
+    process = start(sac, flags, env=headless)
     output, _ = process.communicate(timeout=300)
     if process.returncode == 2 and env_id != "Pendulum-v1":
         assert "apt install" in output.splitlines()[-1]
@@ -270,6 +271,17 @@ def test_video_needs_no_display_or_says_what_to_install(env_id):
     videos = {path.stem: moving_pictures(path) for path in Path("run/videos").iterdir()}
     names = ["step-10-episode-0", *(f"step-20-episode-{i}" for i in range(3))]
     assert videos == dict.fromkeys(names, 8)
+
+
+def test_the_camera_follows_a_runner():
+    try:
+        env = sac.make_env(sac.Args(), "HalfCheetah-v5", film=True)
+    except sac.BadInput:
+        pytest.skip("this machine has no OpenGL library")
+    with env:
+        env.unwrapped.set_state(30 * np.eye(9)[0], np.zeros(9))
+        red, _, blue = env.render().astype(int).T
+    assert (red > blue + 50).sum() > 500  # only the cheetah is brown
 
 
 def test_a_renderer_that_cannot_start_is_one_line():
