@@ -816,7 +816,7 @@ def read_columns(name: str, needs: list[str]) -> tuple[dict[str, Any], Any]:
 
 
 def last_rows(columns: dict[str, Any], limit: int | None) -> np.ndarray:
-    last = np.hstack([columns[key] for key in END_FLAGS if key in columns]).any(axis=1)
+    last = np.hstack([columns[key] != 0 for key in END_FLAGS if key in columns]).max(axis=1)
     if not last.any():
         length = limit or len(last)
         last[length - 1 :: length] = True
