@@ -933,7 +933,8 @@ def evaluate(args: Args, env: gym.Env, policy: Callable, films: list[Path]) -> l
         with camera(env, films[episode] if episode < len(films) else None) as shoot:
             for _ in range(time_limit(env) or MAX_EVAL_STEPS):
                 shoot()
-                obs, reward, terminated, truncated, _ = env.step(policy(obs))
+                action = policy(obs).reshape(env.action_space.shape)
+                obs, reward, terminated, truncated, _ = env.step(action)
                 returns[episode] += float(reward)
                 if terminated or truncated:
                     break
