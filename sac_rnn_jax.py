@@ -186,6 +186,7 @@ class MLP(nn.Module):
 def gru(weights: Array, memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
     """A step of the GRU (Cho et al., arXiv 1406.1078), which forgets at an episode's start."""
     drive, first = inputs  # (B, 3 * units), (B,)
+    drive = jax.lax.optimization_barrier(drive)  # or XLA's CPU code for the gates is not SIMD
     memory = jnp.where(first[:, None], 0, memory)
     x_reset, x_keep, x_new = jnp.split(drive, 3, axis=-1)
     h_reset, h_keep, h_new = jnp.split(memory @ weights, 3, axis=-1)
@@ -205,14 +206,15 @@ class History(nn.Module):
         units = self.args.memory_size
         seen = steps.obs[..., self.args.observe or slice(None)]
         x = jnp.concatenate([seen, steps.prev_action], axis=-1)
-        drive = nn.Dense(3 * units)(MLP((units,))(x))  # for all steps at once, outside the scan
-        cell = partial(
-            gru, self.param("recurrent", nn.initializers.orthogonal(), (units, 3 * units))
-        )
+        encode = nn.Sequential([MLP((units,)), nn.Dense(3 * units)])
+        weights = self.param("recurrent", nn.initializers.orthogonal(), (units, 3 * units))
+
+        def remember(memory: Array, part: slice) -> tuple[Array, Array]:
+            return jax.lax.scan(partial(gru, weights), memory, (encode(x[part]), steps.first[part]))
+
         memory = jnp.zeros((x.shape[1], units)) if memory is None else memory
-        memory, _ = jax.lax.scan(cell, memory, (drive[:burn_in], steps.first[:burn_in]))
-        memory = jax.lax.stop_gradient(memory)
-        memory, memories = jax.lax.scan(cell, memory, (drive[burn_in:], steps.first[burn_in:]))
+        memory = jax.lax.stop_gradient(remember(memory, slice(burn_in))[0])
+        memory, memories = remember(memory, slice(burn_in, None))
         return jnp.concatenate([memories, x[burn_in:]], axis=-1), memory
 
 
@@ -797,7 +799,7 @@ def load_spaces(config: dict) -> Spaces:
 
 
 def load_policy(run_dir: str | Path) -> Callable[..., tuple[np.ndarray, Any]]:
-    """The newest saved policy: `action, carry = policy(obs, carry)`, with None to start an episode."""
+    """The newest saved policy: `action, carry = policy(obs, carry)`; None starts an episode."""
     args, config = read_config(run_dir)
     return make_policy(args, load_spaces(config), read_policy(run_dir))
 

@@ -76,9 +76,15 @@ def cql(_: str, settings: dict[str, Any]) -> Trainer:
     ]
 
 
+def sac_rnn(_: str, settings: dict[str, Any]) -> Trainer:
+    from memorax_peer import recurrent_sac
+
+    return recurrent_sac(settings)
+
+
 def main() -> None:
     script, peer, settings, warm_up, steps = sys.argv[1:]
-    build = {"sac_jax": sac, "cql_jax": cql, "ppo_atari_jax": ppo}[script]
+    build = {"sac_jax": sac, "sac_rnn_jax": sac_rnn, "cql_jax": cql, "ppo_atari_jax": ppo}[script]
     train = build(peer, json.loads(settings))
     train(int(warm_up))
     start = time.perf_counter()

@@ -28,7 +28,7 @@ def pendulum_without_velocity(render_mode: str | None = None, **settings: float)
 class Cue(gym.Env):
     """Shows -1 or 1 once, and `delay` steps later asks for it: the reward is cue * action.
 
-    The observation is [the cue or 0, whether it is asked for]. With no memory, the mean return is 0.
+    The observation is [the cue or 0, whether it is asked for]. Chance has a mean return of 0.
     """
 
     observation_space = gym.spaces.Box(-1, 1, (2,))

@@ -14,6 +14,7 @@ UV = [sys.executable, "-m", "uv"]
 EXAMPLE = ROOT / "examples" / "pendulum.npz"
 TINY = {
     "sac_jax": "--env-id Pendulum-v1 --total-timesteps 20 --learning-starts 10 --buffer-size 20",
+    "sac_rnn_jax": "--total-timesteps 20 --learning-starts 10 --buffer-size 200",
     "cql_jax": "--total-updates 2 --batch-size 4",
     "rank_bc_jax": "--total-updates 2 --batch-size 4",
     "ppo_atari_jax": "--total-timesteps 8 --num-envs 1 --num-steps 8",

@@ -19,11 +19,11 @@ OFFLINE = {"cql_jax", "rank_bc_jax"}
 OWN = {
     "FREE_FLAGS": set(SCRIPTS),
     "check_args": set(SCRIPTS),
-    "deterministic_action": {"rank_bc_jax"},
-    "make_policy": {"sac_jax"},
-    "evaluate_saved": {"sac_jax", "ppo_atari_jax"},
+    "deterministic_action": {"rank_bc_jax", "sac_rnn_jax"},
+    "make_policy": {"sac_jax", "sac_rnn_jax"},
+    "evaluate_saved": {"sac_jax", "sac_rnn_jax", "ppo_atari_jax"},
     "evaluate": {"ppo_atari_jax"},
-    "load_policy": {"ppo_atari_jax"},
+    "load_policy": {"sac_rnn_jax", "ppo_atari_jax"},
 }
 
 
