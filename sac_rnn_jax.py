@@ -72,9 +72,9 @@ class Args:
 
     buffer_size: int = 1_000_000
     """observations in the replay buffer, over all envs"""
-    batch_size: int = 32
+    batch_size: int = 8
     """windows per update"""
-    sequence_length: int = 8
+    sequence_length: int = 32
     """steps of a window that can give a loss"""
     burn_in: int = 8
     """steps before those, which only warm the memory"""

@@ -1,80 +1,182 @@
-"""Turn runs into a small CSV of learning curves, and such CSVs into a figure.
-
-python benchmarks/curves.py export docs/curves/mine.csv runs/HalfCheetah*
-python benchmarks/curves.py plot mine.png docs/curves/mine.csv docs/curves/sac_halfcheetah.csv
-"""
+"""Learning curves: read from run folders, and kept as CSV."""
 
 import csv
+import dataclasses
+import hashlib
 import json
+import math
+import re
+import struct
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import tyro
-from matplotlib.figure import Figure
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from google.protobuf.message import DecodeError
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+COLUMNS = ["env", "name", "unit", "seed", "step", "seconds", "return"]
+CLOCK, EVALUATION, EPISODE = "charts/seconds", "eval/episodic_return", "charts/episodic_return"
+# What runs may differ in and still be pooled. A file counts by its content, not by its path.
+INCIDENTAL = """seed run_dir log_interval eval_interval eval_episodes num_eval_envs eval_only
+    checkpoint_interval keep_checkpoints capture_video track wandb_project_name wandb_entity
+    save_dataset dataset scores preferences"""
 
 
-def curve_of(run: Path, last_games: int) -> list[tuple[int, float, float]]:
-    """(step, seconds, return) at each evaluation, or at 100 points of training."""
-    log = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
+class Group(NamedTuple):
+    """Runs that differ in nothing but their seeds."""
 
-    def series(tag: str) -> np.ndarray:
-        return np.array([(event.step, event.value) for event in log.Scalars(tag)]).T
+    env: str
+    name: str
+    unit: str  # steps or updates
 
-    clock_steps, seconds = series("charts/seconds")
-    if last_games:
-        ends, scores = series("charts/episodic_return")
-        steps = np.linspace(0, clock_steps[-1], 101)
-        steps = steps[steps >= ends[0]]
-        returns = np.array([scores[ends <= step][-last_games:].mean() for step in steps])
+
+Curves = dict[Group, dict[int, np.ndarray]]  # for each seed, rows of (step, seconds, return)
+
+
+class Unusable(Exception):
+    """Why a run or a file cannot go into a report."""
+
+
+@dataclasses.dataclass
+class Run:
+    folder: Path
+    group: Group
+    seed: int
+    settings: dict[str, Any]
+    points: np.ndarray
+
+
+def events(folder: Path) -> Iterator[Event]:
+    """TensorBoard's own reader takes 30 times as long: it checksums each record in Python."""
+    for path in sorted(folder.glob("events.out.tfevents.*")):
+        records, at = path.read_bytes(), 0
+        while at + 12 < len(records):  # a record is a length, a checksum, an event and a checksum
+            start, at = at + 12, at + 16 + struct.unpack_from("<Q", records, at)[0]
+            record = records[start : at - 4]
+            if at <= len(records) and b"losses/" not in record:  # a kill can cut the last one
+                yield Event.FromString(record)
+
+
+def scalars(folder: Path) -> dict[str, np.ndarray]:
+    """Rows of (step, value) by tag, without what a killed run logged after its checkpoint."""
+    logs: dict[str, list] = {CLOCK: [(0, 0.0)], EVALUATION: [], EPISODE: []}
+    for event in events(folder):
+        if event.session_log.status == SessionLog.START:
+            logs = {
+                tag: [r for r in rows if r[0] < max(event.step, 1)] for tag, rows in logs.items()
+            }
+        for value in event.summary.value:
+            if value.tag in logs:
+                logs[value.tag].append((event.step, value.simple_value))
+    return {tag: np.reshape(rows, (-1, 2)) for tag, rows in logs.items()}
+
+
+def read_points(folder: Path, last_episodes: int, until: int | None) -> np.ndarray:
+    """Each evaluation, or else 100 means of the last training episodes."""
+    logs = scalars(folder)
+    reached = int(logs[CLOCK][-1, 0])
+    if not (reached >= until if until else (folder / "result.json").exists()):
+        raise Unusable(f"unfinished, at step {reached:,}")
+    end = until or reached
+    if last_episodes:
+        ends, scores = logs[EPISODE].T
+        steps = np.unique(np.linspace(0, end, 101).round())
+        counts = np.searchsorted(ends, steps, side="right")
+        steps = steps[counts > 0]
+        returns = np.array([scores[:count][-last_episodes:].mean() for count in counts if count])
     else:
-        steps, returns = series("eval/episodic_return")
-    times = np.interp(steps, clock_steps, seconds)
-    return list(zip(steps.astype(int), times.round(1), returns.round(1), strict=True))
+        steps, returns = logs[EVALUATION][logs[EVALUATION][:, 0] <= end].T
+    if not len(steps):
+        raise Unusable(
+            "no episode ended" if last_episodes else "no evaluation: try --last-episodes"
+        )
+    return np.column_stack([steps, np.interp(steps, *logs[CLOCK].T), returns])
 
 
-def export(out: Path, runs: list[Path], /, last_games: int = 0) -> None:
-    """Write the runs' curves as script, env, seed, step, seconds, return.
+def read_run(folder: Path, last_episodes: int, until: int | None) -> Run:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        args = config["args"]
+        unit = "updates" if "total_updates" in args else "steps"
+        group = Group(args["env_id"] or "no env", args["exp_name"], unit)
+        settings = {name: value for name, value in args.items() if name not in INCIDENTAL.split()}
+        texts = sorted({path.read_bytes() for path in folder.glob("*.py")})  # edits in mid-run too
+        settings["script"] = hashlib.sha256(b"".join(texts)).hexdigest()[:8]
+        settings["data"] = config.get("dataset", "")[:8]
+        settings["labels"] = (config.get("scores or preferences") or "")[:8]
+        return Run(folder, group, args["seed"], settings, read_points(folder, last_episodes, until))
+    except (OSError, ValueError, KeyError, TypeError, DecodeError) as error:
+        raise Unusable(f"not readable as a run: {error!r}") from error
 
-    Args:
-        out: the CSV file to write
-        runs: run folders
-        last_games: use the mean of this many last training episodes, not the evaluations
-    """
-    rows: list[list] = [["script", "env", "seed", "step", "seconds", "return"]]
+
+def pool(runs: list[Run]) -> tuple[Curves, dict[Path, str]]:
+    """Curves by group, and the runs left out. Namesakes are named by the settings that differ."""
+    curves: Curves = defaultdict(dict)
+    repeats = {}
     for run in runs:
-        args = json.loads((run / "config.json").read_text())["args"]
-        name = args["exp_name"], args["env_id"], args["seed"]
-        rows += [[*name, *point] for point in curve_of(run, last_games)]
-    with out.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+        namesakes = [other.settings for other in runs if other.group == run.group]
+        differences = [
+            f"{name}={run.settings.get(name)}"
+            for name in sorted(set().union(*namesakes))
+            if any(other.get(name) != run.settings.get(name) for other in namesakes)
+        ]
+        seeds = curves[run.group._replace(name=" ".join([run.group.name, *differences]))]
+        if run.seed in seeds:
+            repeats[run.folder] = f"a second run of seed {run.seed}"
+        seeds.setdefault(run.seed, run.points)
+    return curves, repeats
 
 
-def plot(out: Path, tables: list[Path], /) -> None:
-    """Draw each seed against steps and against seconds: a row per env, a colour per table.
-
-    Args:
-        out: the picture to write
-        tables: CSV files from export
-    """
-    envs: dict[str, dict] = defaultdict(lambda: defaultdict(list))
-    for index, table in enumerate(tables):
-        for row in csv.DictReader(table.read_text().splitlines()):
-            envs[row["env"]][index, row["seed"]].append(row)
-    figure = Figure(figsize=(10, 3.2 * len(envs)), layout="constrained")
-    grid = figure.subplots(len(envs), 2, sharey="row", squeeze=False)
-    for axes, (env, curves) in zip(grid, envs.items(), strict=True):
-        for axis, x in zip(axes, ("step", "seconds"), strict=True):
-            lines = {}
-            for (index, _), rows in curves.items():
-                xs, returns = ([float(row[key]) for row in rows] for key in (x, "return"))
-                (lines[tables[index].stem],) = axis.plot(xs, returns, f"C{index}")
-            axis.set(title=env, xlabel=x, ylabel="return")
-            axis.grid(alpha=0.3)
-        axes[0].legend(lines.values(), lines.keys())
-    figure.savefig(out, dpi=80)
+def write_csv(path: Path, rows: list[list]) -> None:
+    """A spreadsheet would run text that looks like a formula, unless a quote leads it."""
+    safe = [[re.sub(r"^(?=[-+=@'])", "'", x) if isinstance(x, str) else x for x in r] for r in rows]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows(safe)
 
 
-if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"export": export, "plot": plot})
+def write_curves(path: Path, curves: Curves) -> None:
+    rows = [
+        [*group, seed, int(step), round(seconds, 1), float(f"{value:.6g}")]
+        for group, seeds in sorted(curves.items())
+        for seed, points in sorted(seeds.items())
+        for step, seconds, value in points.tolist()
+    ]
+    write_csv(path, [COLUMNS, *rows])
+
+
+def read_curves(path: Path) -> Curves:
+    """What write_curves wrote, also after a spreadsheet has saved it."""
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines(keepends=True)
+    for separator in ",;\t":
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        headers = ([cell.strip().lower() for cell in row] for row in reader)
+        if header := next((row for row in headers if set(COLUMNS) <= set(row)), None):
+            break
+    else:
+        raise Unusable(f"{path} must be UTF-8 text with the header {','.join(COLUMNS)}")
+    points: dict = defaultdict(lambda: defaultdict(dict))
+    for row in reader:
+        if not "".join(row).strip():
+            continue
+        try:
+            cells = [row[header.index(column)].strip().removeprefix("'") for column in COLUMNS]
+            seed, step, seconds, value = numbers = [float(cell) for cell in cells[3:]]
+            if (
+                any(row[len(header) :])
+                or not all(map(math.isfinite, numbers))
+                or seed % 1
+                or step % 1
+            ):
+                raise ValueError(row)
+        except (IndexError, ValueError) as error:
+            need = "a cell per column, and plain numbers such as 5000 and -1.5"
+            raise Unusable(f"{path}, line {reader.line_num}, needs {need}: {error}") from error
+        curve = points[Group(*cells[:3])][int(seed)]
+        if curve.setdefault(step, (step, seconds, value)) != (step, seconds, value):
+            raise Unusable(f"{path}, line {reader.line_num}: this seed already has step {step:.0f}")
+    return {
+        group: {seed: np.array(sorted(curve.values())) for seed, curve in seeds.items()}
+        for group, seeds in points.items()
+    }

@@ -58,7 +58,7 @@ class Critics(Recurrent):
 
 def recurrent_sac(settings: dict[str, Any]) -> Callable[[int], object]:
     num_envs, window = settings["num_envs"], settings["burn_in"] + settings["sequence_length"]
-    sizes = settings["memory_size"], tuple(settings["hidden_sizes"])
+    sizes = settings["memory_size"], (128, 128)
     config = SACConfig(
         "sac", actor_lr=3e-4, critic_lr=1e-3, alpha_lr=1e-3, num_envs=num_envs, num_eval_envs=1,
         buffer_size=1_000_000, gamma=0.99, tau=0.005, train_frequency=num_envs,
@@ -67,7 +67,12 @@ def recurrent_sac(settings: dict[str, Any]) -> Callable[[int], object]:
         burn_in_length=settings["burn_in"],
     )  # fmt: skip
     buffer = flashbax.make_trajectory_buffer(
-        num_envs, config.batch_size, window, 1, window, config.buffer_size
+        num_envs,
+        config.batch_size,
+        window,
+        1,
+        window,
+        max_length_time_axis=config.buffer_size // num_envs,
     )
     networks = Actor(*sizes), Critics(*sizes), heads.Alpha(1.0)
     optimizers = map(optax.adam, (config.actor_lr, config.critic_lr, config.alpha_lr))

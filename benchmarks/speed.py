@@ -23,6 +23,7 @@ import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
 DATASET = "synthetic.npz"
+APART = {"d3rlpy": ["d3rlpy>=2.8"], "memorax": ["memorax==1.0.1"]}  # their pins clash with SBX's
 
 
 class Case(NamedTuple):
@@ -35,11 +36,27 @@ class Case(NamedTuple):
 
 SAC = {"env_id": "HalfCheetah-v4", "learning_starts": 320}
 OFFLINE = {"dataset": DATASET}
+RNN = {"num_envs": 4, "batch_size": 8, "burn_in": 8, "sequence_length": 32, "memory_size": 64}
 PPO = {"env_id": "BreakoutNoFrameskip-v4"}
+
+
+def rnn_case(updates: int, **changes: int) -> Case:
+    settings = RNN | changes | {"learning_starts": 0}
+    envs = settings["num_envs"]  # there is one update a step of the vector env
+    return Case("sac_rnn_jax", settings, 64 * envs, updates * envs, ("memorax",))
+
+
 CASES = {
     "sac": Case("sac_jax", SAC, 640, 3200, ("sbx", "sb3")),
     "sac-32": Case("sac_jax", SAC | {"train_frequency": 32}, 640, 3200, ("sbx",)),
     "sac-16-envs": Case("sac_jax", SAC | {"num_envs": 16}, 640, 3200, ("sbx",)),
+    "rnn": rnn_case(1536),
+    "rnn-1-env": rnn_case(1536, num_envs=1),
+    "rnn-16-envs": rnn_case(1536, num_envs=16),
+    "rnn-256-envs": rnn_case(1024, num_envs=256, log_interval=16_384),
+    "rnn-short": rnn_case(1536, burn_in=4, sequence_length=4),
+    "rnn-long": rnn_case(384, burn_in=32, sequence_length=128),
+    "rnn-wide": rnn_case(192, batch_size=32, sequence_length=64, memory_size=128),
     "cql": Case("cql_jax", OFFLINE, 16, 240, ("d3rlpy",)),
     "cql-sampled": Case("cql_jax", OFFLINE | {"cql_gradient_samples": 2}, 16, 480, ("d3rlpy",)),
     "rank": Case("rank_bc_jax", OFFLINE, 5, 100),
@@ -57,7 +74,7 @@ CASES = {
 
 @dataclasses.dataclass
 class Args:
-    cases: tyro.conf.Positional[tuple[str, ...]] = ("sac", "sac-32", "cql", "cql-sampled", "ppo")
+    cases: tyro.conf.Positional[tuple[str, ...]] = ("sac", "rnn", "cql", "cql-sampled", "ppo")
     """what to time; an unknown name lists them all"""
     repeats: int = 3
     """rounds, in each of which the script and then each peer runs once"""
@@ -74,10 +91,10 @@ class Timing(NamedTuple):
 
 
 def peer_command(peer: str) -> list[str]:
-    """Install the peer if need be. d3rlpy pins an old Gymnasium, so it lives apart."""
+    """Install the peer if need be."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needs = ["d3rlpy>=2.8"] if peer == "d3rlpy" else project["optional-dependencies"]["peers"]
-    folder = ROOT / "benchmarks" / ".peers" / ("d3rlpy" if peer == "d3rlpy" else "baselines")
+    needs = APART.get(peer, project["optional-dependencies"]["peers"])
+    folder = ROOT / "benchmarks" / ".peers" / (peer if peer in APART else "baselines")
     python, uv = str(folder / "bin" / "python"), [sys.executable, "-m", "uv", "-q"]
     if not folder.exists():
         subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
