@@ -150,7 +150,7 @@ class Args:
 Params = Any  # a pytree of arrays
 Metrics = dict[str, Array]
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
-MAX_STEPS_PER_CALL = 64  # of the vector env: a signal waits for no more than these
+MAX_STEPS_PER_CALL = 64  # of the vector env, between returns to Python
 
 
 class Step(struct.PyTreeNode):
@@ -164,8 +164,9 @@ class Step(struct.PyTreeNode):
 
     @classmethod
     def start(cls, obs: Any, action_size: int) -> Self:
-        zero = jnp.zeros(len(obs))
-        return cls(obs, jnp.zeros((len(obs), action_size)), zero, zero.astype(bool), zero == 0)
+        action, reward = jnp.zeros((len(obs), action_size)), jnp.zeros(len(obs))
+        yes = jnp.ones(len(obs), bool)
+        return cls(obs, action, reward, terminated=~yes, first=yes)
 
     def __getitem__(self, index: Any) -> Self:
         return jax.tree.map(lambda x: x[index], self)
@@ -286,7 +287,8 @@ class ReplayBuffer(struct.PyTreeNode):
 
     def add(self, step: Step, where: Array | bool = True) -> Self:
         capacity, num_envs = self.data.first.shape
-        at = jnp.where(where, self.count % capacity, capacity), jnp.arange(num_envs)
+        row = jnp.where(where, self.count % capacity, capacity)  # past the end, a write is dropped
+        at = row, jnp.arange(num_envs)
         data = jax.tree.map(lambda ring, x: ring.at[at].set(x, mode="drop"), self.data, step)
         return self.replace(data=data, count=self.count + where)
 
@@ -356,12 +358,6 @@ class Agent(struct.PyTreeNode):
     temperature: TrainState
 
 
-def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
-    """One optimizer step on `loss(params)`, which moves no other model."""
-    grads, metrics = jax.grad(loss, has_aux=True)(model.params)
-    return model.apply_gradients(grads=grads), metrics
-
-
 def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent, Metrics]:
     """One step each for the critics, the actor, the temperature and the targets."""
     pi, q, frozen = agent.actor.apply_fn, agent.critics.apply_fn, jax.lax.stop_gradient
@@ -370,7 +366,8 @@ def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent,
     after = window[args.burn_in + 1 :]
     mask = loss_mask(window.first[args.burn_in :], args.mask)
 
-    def objective(actor_params: Params, critic_params: Params) -> tuple[Array, Metrics]:
+    def objective(actor_params: Params, critic_params: Params) -> tuple[Array, tuple]:
+        """Both losses. Through `frozen`, each reaches only its own network's parameters."""
         action, log_prob = pi(actor_params, window, burn_in=args.burn_in)[0].sample(noise)
         target_features = q(agent.target_params, window, method="recall")
         next_q = q(agent.target_params, target_features[1:], action[1:])
@@ -382,23 +379,25 @@ def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent,
 
         policy_q = q(frozen(critic_params), frozen(features), action[:-1])
         actor_term, actor_metrics = actor_loss(policy_q, log_prob[:-1], alpha, mask)
-        entropy = {"losses/entropy": -masked_mean(log_prob[:-1], mask)}
-        return critic_term + actor_term, critic_metrics | actor_metrics | entropy
+        entropy = -masked_mean(log_prob[:-1], mask)
+        return critic_term + actor_term, (critic_metrics | actor_metrics, entropy)
 
     gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
-    (actor_grads, critic_grads), metrics = gradient(agent.actor.params, agent.critics.params)
+    (actor_grads, critic_grads), (metrics, entropy) = gradient(
+        agent.actor.params, agent.critics.params
+    )
     actor = agent.actor.apply_gradients(grads=actor_grads)
     critics = agent.critics.apply_gradients(grads=critic_grads)
-    metrics |= {"losses/alpha": jnp.asarray(alpha)}
+    metrics |= {"losses/alpha": jnp.asarray(alpha), "losses/entropy": entropy}
 
     temperature = agent.temperature
     if args.autotune:
-        entropy = metrics["losses/entropy"]
         goal = -args.target_entropy_scale * noise.shape[-1]
         goal = goal if args.target_entropy is None else args.target_entropy
-        temperature, alpha_metrics = descend(
-            temperature, lambda params: alpha_loss(params["log_alpha"], entropy, goal)
+        grad, alpha_metrics = jax.grad(alpha_loss, has_aux=True)(
+            temperature.params["log_alpha"], entropy, goal
         )
+        temperature = temperature.apply_gradients(grads={"log_alpha": grad})
         metrics |= alpha_metrics
 
     tau = jnp.where(critics.step % args.target_network_frequency == 0, args.tau, 0.0)
@@ -435,6 +434,7 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     like = Step.start(jnp.zeros((args.num_envs, obs_size)), action_size)
     actor, critics = Actor(args), Critics(args)
     actor_params = actor.init(actor_key, like[None])
+    # One step is shorter than a burn-in, so this goes round `recall`.
     critic_params = critics.init(
         critic_key, method=lambda q: q(q.history(like[None], None, 0)[0], like.prev_action[None])
     )
@@ -469,12 +469,11 @@ def act(args: Args, state: State, episodes: Episodes) -> tuple[Array, Array]:
 
 def store(state: State, action: Array, outcome: Outcome) -> tuple[State, Step]:
     """Add what each env showed, and any new episode's start. Returns the step to act on next."""
-    arrival = Step(
-        outcome.obs, action, outcome.reward, outcome.terminated, jnp.zeros_like(outcome.done)
-    )
+    no = jnp.zeros_like(outcome.done)
+    arrival = Step(outcome.obs, action, outcome.reward, outcome.terminated, first=no)
     start = Step.start(outcome.acting_obs, action.shape[-1])
     buffer = state.buffer.add(arrival).add(start, where=outcome.done)
-    step = jax.tree.map(partial(jax.vmap(jnp.where), outcome.done), start, arrival)
+    step = jax.tree.map(partial(jax.vmap(jnp.where), outcome.done), start, arrival)  # env by env
     return state.replace(buffer=buffer, steps=state.steps + 1), step
 
 
@@ -546,7 +545,7 @@ def train(args: Args) -> None:
         scores = Scores(run)
 
         while run.step < args.total_timesteps:
-            count = steps_until_due(args, run.step)
+            count = steps_until_due(args, run)
             state, episodes, sums, outcomes = act_and_learn(
                 args, envs, state, episodes, sums, count
             )
@@ -738,11 +737,12 @@ def open_envs(args: Args, stack: ExitStack) -> tuple[JaxEnvs | HostEnvs, Spaces]
     return HostEnvs([env, *others], spaces.to_env), spaces
 
 
-def steps_until_due(args: Args, step: int) -> int:
-    """How many steps of the vector env may pass before the host has something to do."""
+def steps_until_due(args: Args, run: "Run") -> int:
+    """Steps of the vector env until the host has work. At most a second's: a signal waits."""
     intervals = args.log_interval, args.eval_interval, args.checkpoint_interval
-    gaps = [interval - step % interval for interval in intervals if interval]
-    gaps += [end - step for end in (args.learning_starts, args.total_timesteps) if end > step]
+    gaps = [interval - run.step % interval for interval in intervals if interval]
+    gaps += [end - run.step for end in (args.learning_starts, run.total) if end > run.step]
+    gaps += [run.sps or 8 * args.num_envs]
     return min(math.ceil(min(gaps) / args.num_envs), MAX_STEPS_PER_CALL)
 
 
@@ -760,7 +760,7 @@ class Scores:
             self.total, self.length = self.total + seen.reward[t], self.length + 1
             for i in np.flatnonzero(done).tolist():
                 step = self.run.step + t * len(done) + i + 1
-                self.run.log_episode(step, self.total[i], self.length[i])
+                self.run.log_episode(step, self.total[i], int(self.length[i]))
             self.total[done] = self.length[done] = 0
 
 
@@ -824,15 +824,15 @@ def play_together(args: Args, envs: JaxEnvs, params: Params, seeds: Array, carry
     """The return of one episode from each seed, in a pure-JAX env."""
 
     def advance(loop: tuple) -> tuple:
-        t, env_state, obs, carry, playing, total = loop
+        env_state, obs, carry, t, playing, total = loop
         action, carry = deterministic_action(Actor(args), params, obs, carry)
         env_state, outcome = envs.step(env_state, action)
         total += jnp.where(playing, outcome.reward, 0)
-        return t + 1, env_state, outcome.acting_obs, carry, playing & ~outcome.done, total
+        playing &= ~outcome.done & (t < (envs.env.limit or MAX_EVAL_STEPS))
+        return env_state, outcome.acting_obs, carry, t + 1, playing, total
 
-    limit = envs.env.limit or MAX_EVAL_STEPS
-    start = 0, *envs.reset(seeds), carry, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds))
-    return jax.lax.while_loop(lambda loop: (loop[0] < limit) & loop[4].any(), advance, start)[-1]
+    start: tuple = *envs.reset(seeds), carry, 1, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds))
+    return jax.lax.while_loop(lambda loop: loop[-2].any(), advance, start)[-1]
 
 
 def open_evaluation(
@@ -1139,6 +1139,8 @@ def eval_only_args(run_dir: str) -> Args:
 
 def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
     saved, config = read_config(run_dir)
+    network = {name: vars(saved)[name] for name in ("observe", "memory_size", "hidden_sizes")}
+    args = dataclasses.replace(args, **network)
     env_id = args.env_id if args.env_id != saved.env_id else args.eval_env_id or args.env_id
     with ExitStack() as stack:
         evaluate = open_evaluation(args, stack, env_id, load_spaces(config))

@@ -41,8 +41,14 @@ class JaxEnvs:
 
     def __init__(self, env: PureEnv, to_env: Callable) -> None:
         self.env, self.to_env = env, to_env
-        self.reset = jax.jit(jax.vmap(lambda seed: self.begin(jax.random.PRNGKey(seed))))
+        self.reset = jax.jit(jax.vmap(self.start))
         self.step = jax.vmap(self.advance)
+
+    def start(self, seed: Array) -> tuple[Episode, Array]:
+        episode, obs = self.begin(jax.random.PRNGKey(seed))
+        # The state takes the types that a step gives it, or the caller's loop would compile twice.
+        later, _ = self.advance(episode, jnp.zeros(gym.spaces.flatdim(self.env.action_space)))
+        return jax.tree.map(partial(jnp.where, True), episode, later), obs
 
     def begin(self, key: Array) -> tuple[Episode, Array]:
         reset_key, key = jax.random.split(key)
@@ -78,7 +84,7 @@ def flatten(space: gym.Space, obs: Any) -> Array:
 
 
 class HostEnvs:
-    """Ordinary Gymnasium envs, stepped in turn on the host. They keep their own state."""
+    """Ordinary Gymnasium envs, stepped in turn on the host, from one of XLA's threads."""
 
     def __init__(self, envs: Sequence[gym.Env], to_env: Callable) -> None:
         self.envs, self.to_env = envs, to_env
@@ -97,11 +103,11 @@ class HostEnvs:
         terminated, truncated = np.zeros((2, count), bool)
         return Outcome(obs, np.zeros(count, np.float32), terminated, truncated, acting_obs)
 
-    def advance(self, actions: Array) -> Outcome:
-        out = self.blank()
+    def advance(self, actions: Any) -> Outcome:
+        out, actions = self.blank(), np.asarray(actions)
         if not np.isfinite(actions).all():  # spare the simulators; the caller finds the NaN
             return out
-        for i, action in enumerate(self.to_env(np.asarray(actions))):
+        for i, action in enumerate(self.to_env(actions)):
             obs, out.reward[i], out.terminated[i], out.truncated[i], _ = self.envs[i].step(action)
             out.obs[i] = out.acting_obs[i] = self.flatten(obs)
             if out.terminated[i] or out.truncated[i]:

@@ -67,6 +67,11 @@ class Gymnax:
         self.observation_space = to_gymnasium(env.observation_space(self.params))
         self.action_space = to_gymnasium(env.action_space(self.params))
         self.limit = getattr(self.params, "max_steps_in_episode", None)
+        key, action = jax.random.PRNGKey(0), self.action_space.sample()
+        try:
+            jax.eval_shape(lambda: self.step(key, self.reset(key)[0], action))
+        except Exception as error:
+            raise TypeError(f"its reset and step do not work as gymnax's do: {error!r}") from error
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         obs, state = self.env.reset(key, self.params)
@@ -104,6 +109,6 @@ def find_gymnax(env_id: str) -> Any:
     if module_name == "gymnax":
         return module.make(name)[0]
     env = getattr(module, name, None) if module else None
-    if not hasattr(env, "default_params"):
+    if not hasattr(env, "step") or hasattr(env, "np_random"):  # the latter is a Gymnasium env
         return None
     return env() if isinstance(env, type) else env

@@ -45,6 +45,13 @@ def test_every_kind_of_env_ends_episodes_the_same_way(name, kind):
     assert (out.reward == 1).all()
 
 
+def test_a_step_keeps_the_states_types_so_that_the_loop_compiles_once():
+    envs = open_envs("toy_jax_envs:Untyped")
+    state, _ = envs.reset(np.arange(2))
+    after, _ = jax.jit(envs.step)(state, np.zeros((2, 1), "f"))
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, after)
+
+
 def test_env_kwargs_set_gymnaxs_parameters():
     envs = open_envs("toy_jax_envs:Gymnax", env_kwargs='{"pay": 3, "max_steps_in_episode": 2}')
     _, out = roll_out(envs, np.zeros((2, 2)))

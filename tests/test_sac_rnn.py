@@ -285,7 +285,7 @@ def test_load_policy_and_eval_only_give_the_results_returns(env_id, flags, toler
     returns, policy = result("run")["eval_returns"], rnn.load_policy("run")
     played = [play(gym.make(env_id), policy, 1_000_000 + i) for i in range(3)]
     assert played == approx(returns, rel=tolerance, abs=0)
-    cli(rnn, "--eval-only --run-dir run")
+    cli(rnn, "--eval-only --run-dir run --memory-size 3")
     assert f"returns: {returns}" in capsys.readouterr().out
 
 
@@ -336,6 +336,7 @@ def test_a_pure_env_is_filmed():
         ("--target-entropy 0 --target-entropy-scale 2", "no --target-entropy"),
         ("""--env-kwargs '{"gravity": 1}'""", "gravity"),
         ("""--env-id toy_jax_envs:Gymnax --env-kwargs '{"wage": 1}'""", "wage"),
+        ("--env-id toy_jax_envs:Forgetful", "final_observation"),
         ("--env-id toy_jax_envs:Gymnax --capture-video", "cannot film"),
     ],
 )

@@ -87,6 +87,21 @@ class OldGymnax(Gymnax):
         return obs, state, reward, terminated | truncated, {}
 
 
+class Forgetful(Gymnax):
+    def step(self, key, state, action, params):
+        return *super().step(key, state, action, params)[:5], {}
+
+
+class Untyped(Gymnax):
+    """Starts its state as a Python integer, as gymnax's own envs start some fields."""
+
+    def reset(self, key, params):
+        return jnp.zeros(2), 0
+
+    def step(self, key, state, action, params):
+        return jnp.zeros(2), state + action[0], 0, False, False, {"final_observation": jnp.zeros(2)}
+
+
 def functional():
     return FunctionalJaxEnv(Functions(), {"render_modes": [], "jax": True})
 
