@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -49,7 +50,7 @@ class Run:
 
 
 def events(folder: Path) -> Iterator[Event]:
-    """TensorBoard's own reader takes 30 times as long: it checksums each record in Python."""
+    """A run's log. TensorBoard's own reader is far slower: it checksums in Python."""
     for path in sorted(folder.glob("events.out.tfevents.*")):
         records, at = path.read_bytes(), 0
         while at + 12 < len(records):  # a record is a length, a checksum, an event and a checksum
@@ -146,6 +147,17 @@ def write_curves(path: Path, curves: Curves) -> None:
     write_csv(path, [COLUMNS, *rows])
 
 
+def parse_row(header: list[str], row: list[str]) -> tuple[Group, int, list[float]]:
+    cells = dict(zip(header, (normalize("NFC", cell.strip()) for cell in row), strict=False))
+    env, name, unit = (cells[column].removeprefix("'") for column in COLUMNS[:3])
+    seed, *point = (float(cells[column]) for column in COLUMNS[3:])
+    named = env and name and unit.lower() in ("steps", "updates")
+    numeric = all(map(math.isfinite, point)) and seed.is_integer() and point[0].is_integer()
+    if not (named and numeric) or any(row[len(header) :]):
+        raise ValueError(row)
+    return Group(env, name, unit.lower()), int(seed), point
+
+
 def read_curves(path: Path) -> Curves:
     """What write_curves wrote, also after a spreadsheet has saved it."""
     lines = path.read_text("utf-8-sig", errors="replace").splitlines(keepends=True)
@@ -161,19 +173,11 @@ def read_curves(path: Path) -> Curves:
         if not "".join(row).strip():
             continue
         try:
-            cells = [row[header.index(column)].strip().removeprefix("'") for column in COLUMNS]
-            seed, step, seconds, value = numbers = [float(cell) for cell in cells[3:]]
-            if (
-                any(row[len(header) :])
-                or not all(map(math.isfinite, numbers))
-                or seed % 1
-                or step % 1
-            ):
-                raise ValueError(row)
-        except (IndexError, ValueError) as error:
-            need = "a cell per column, and plain numbers such as 5000 and -1.5"
-            raise Unusable(f"{path}, line {reader.line_num}, needs {need}: {error}") from error
-        curve = points[Group(*cells[:3])][int(seed)]
+            group, seed, (step, seconds, value) = parse_row(header, row)
+        except (KeyError, ValueError) as error:
+            need = "an env, a name, steps or updates, and plain numbers such as 5000 and -1.5"
+            raise Unusable(f"{path}, line {reader.line_num}, needs {need}, not {row}") from error
+        curve = points[group][seed]
         if curve.setdefault(step, (step, seconds, value)) != (step, seconds, value):
             raise Unusable(f"{path}, line {reader.line_num}: this seed already has step {step:.0f}")
     return {

@@ -147,6 +147,7 @@ def test_curves_that_a_spreadsheet_saved_are_read():
         ("", "nowhere", "nowhere"),
         ("", ".", "nothing to report"),
         ("a,b\n1,2", "curves.csv", "header"),
+        ("{}\nTotal,,,1,5,2,3", "curves.csv", "line 2"),
         ("{}\nE,n,steps,1,5,2,3,5", "curves.csv", "line 2"),
         ("{}\nE,n,steps,1,5,2,3\nE,n,steps,1,5,2,4", "curves.csv", "already has step 5"),
         ("{}\nE,n,steps,1,5,2,3", "curves.csv --out .", "overwritten"),
