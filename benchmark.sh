@@ -7,7 +7,7 @@ usage() {
 usage: benchmark.sh [OPTION...] [-- FLAG...]
 
   --preset NAME      quick (minutes; the default), published (the docs' scores) or full (the papers')
-  --out DIR          where runs, logs, datasets and the report go (default: benchmark)
+  --out DIR          where runs, logs, datasets and the report go (default: benchmark/PRESET)
   --scripts FILE...  only these scripts: ours by name, or a fork by its path
   --envs ID...       these envs; Atari ids go to PPO, and all others to the other scripts
   --seeds N...       these seeds
@@ -38,7 +38,7 @@ refuse() {
 }
 
 parse() {
-  preset=quick out=benchmark steps="" updates="" suffix="" workers="" slurm="" dry_run=""
+  preset=quick out="" steps="" updates="" suffix="" workers="" slurm="" dry_run=""
   scripts=() envs=() seeds=() sbatch_options=() extra=()
   local option values
   while (($#)); do
@@ -69,7 +69,7 @@ parse() {
       --sbatch) sbatch_options+=("${values[0]}") ;;
     esac
   done
-  out=$(realpath -m -- "$out")
+  out=$(realpath -m -- "${out:-benchmark/$preset}")
   ((${#scripts[@]})) || scripts=("${OURS[@]}")
 }
 
@@ -83,7 +83,7 @@ check() {
     [[ $x =~ ^(0|[1-9][0-9]*)$ ]] || refuse "--seeds takes whole numbers with spaces between, not $x"
   done
   for x in "${extra[@]//_/-}"; do
-    [[ ! $x =~ ^--(seed|env-id|exp-name|run-dir|save-dataset|eval-only)(=|$) ]] ||
+    [[ ! $x =~ ^--(seed|env-id|exp-name|run-dir|save-dataset|eval-only|help)(=|$) ]] ||
       refuse "${x%%=*} cannot go to every run: see --seeds, --envs, --name and --out"
   done
   ((${#sbatch_options[@]} == 0)) || [[ $slurm ]] || refuse "--sbatch needs --slurm"

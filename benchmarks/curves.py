@@ -78,7 +78,9 @@ def read_points(folder: Path, last_episodes: int, until: int | None) -> np.ndarr
     """Each evaluation, or else 100 means of the last training episodes."""
     logs = scalars(folder)
     reached = int(logs[CLOCK][-1, 0])
-    if not (reached >= until if until else (folder / "result.json").exists()):
+    if until and reached < until:
+        raise Unusable(f"short of step {until:,}, at {reached:,}")
+    if not until and not (folder / "result.json").exists():
         raise Unusable(f"unfinished, at step {reached:,}")
     end = until or reached
     if last_episodes:
@@ -91,7 +93,7 @@ def read_points(folder: Path, last_episodes: int, until: int | None) -> np.ndarr
         steps, returns = logs[EVALUATION][logs[EVALUATION][:, 0] <= end].T
     if not len(steps):
         raise Unusable(
-            "no episode ended" if last_episodes else "no evaluation: try --last-episodes"
+            f"no {'training episode' if last_episodes else 'evaluation'} by step {end:,}"
         )
     return np.column_stack([steps, np.interp(steps, *logs[CLOCK].T), returns])
 

@@ -45,7 +45,8 @@ add_dataset() {
   dataset=$out/datasets/$name.npz
   add_task collecting "dataset__$name" "$dataset" "" "$python" "$ROOT/sac_jax.py" --env-id "$1" \
     ${kwargs:+--env-kwargs "$kwargs"} --total-timesteps "$length" --buffer-size "$length" \
-    --eval-episodes 0 --save-dataset "$dataset" --run-dir "$out/datasets/$name"
+    --exp-name dataset --eval-episodes 0 \
+    --save-dataset "$dataset" --run-dir "$out/datasets/$name"
 }
 
 # add_runs PATH NAME ENV ROW...
@@ -53,12 +54,15 @@ add_runs() {
   local path=$1 name=$2 env=$3 key=$4 length=$6 kind=online dataset="" own_seeds seed run flags
   read -ra own_seeds <<<"${seeds[*]:-$7}"
   shift 7
+  used[$env]=1
   [[ $key != *:* ]] || name+=-${key#*:}
   flags=(--total-timesteps "${steps:-$length}")
   if [[ $key == cql_jax* || $key == rank_bc_jax* ]]; then
     kind=offline
     [[ $(extra_value --dataset) ]] || add_dataset "$env"
     flags=(--total-updates "${updates:-$length}" ${dataset:+--dataset "$dataset"})
+  elif [[ $(extra_value --dataset) ]]; then
+    refuse "$name takes no --dataset: choose offline --scripts"
   fi
   for seed in "${own_seeds[@]}"; do
     run=${env}__$name${suffix}__$seed
@@ -95,9 +99,11 @@ plan_script() {
 
 plan() {
   rows=() collecting=() online=() offline=()
-  declare -gA planned=()
+  declare -gA planned=() used=()
   "preset_$preset"
   for script in "${scripts[@]}"; do plan_script "$script"; done
   tasks=("${collecting[@]}" "${online[@]}" "${offline[@]}")
-  ((${#tasks[@]})) || refuse "none of these scripts trains on ${envs[*]}: PPO takes only Atari ids, and the others none"
+  for env in "${envs[@]}"; do
+    [[ ${used[$env]-} ]] || refuse "none of these scripts trains on $env: only PPO takes Atari ids, and it takes no other"
+  done
 }

@@ -35,8 +35,8 @@ preset_published() {
   done
   row ppo_atari_jax BreakoutNoFrameskip-v4 10000000 "1"
   row ppo_atari_jax PongNoFrameskip-v4 10000000 "1"
-  row cql_jax:sampled HalfCheetah-v4 100000 "1" --eval-interval 10000 --cql-gradient-samples 2
   row cql_jax HalfCheetah-v4 100000 "1" --eval-interval 10000
+  row cql_jax:sampled HalfCheetah-v4 100000 "1" --eval-interval 10000 --cql-gradient-samples 2
   row rank_bc_jax HalfCheetah-v4 2000 "1 2 3"
   row rank_bc_jax:sampled HalfCheetah-v4 2000 "1 2 3" --steps-per-segment 10
   row rank_bc_jax:sampled Hopper-v4 2000 "1 2 3" --steps-per-segment 10

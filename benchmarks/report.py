@@ -7,6 +7,7 @@ It writes report.md, curves.png, scores.csv and curves.csv, from which it can dr
 
 import csv
 import dataclasses
+import os
 import re
 import sys
 import textwrap
@@ -31,13 +32,13 @@ class Args:
     last_episodes: int = 0
     """score a run by the mean of this many last training episodes; 0 is by its evaluations"""
     until: int | None = None
-    """score all runs at this step, finished or not, and leave out those that are short of it"""
+    """cut all runs at this step, finished or not, and leave out those that are short of it"""
     only: str = ""
     """keep the rows whose "env name" contains this text"""
 
 
 class Score(NamedTuple):
-    """The last point of a group's curves."""
+    """A group at the last step that was scored in all its seeds."""
 
     step: int
     seeds: int
@@ -48,17 +49,20 @@ class Score(NamedTuple):
 
 
 def score(seeds: dict[int, np.ndarray]) -> Score:
-    steps, seconds, returns = np.array([points[-1] for _, points in sorted(seeds.items())]).T
+    steps, seconds, returns = aligned(seeds)
+    shared = np.flatnonzero(np.all([np.isin(steps, p[:, 0]) for p in seeds.values()], axis=0))
+    last = shared[-1] if len(shared) else -1
+    step, seconds, returns = steps[last], seconds[:, last], returns[:, last]
     n = len(returns)
     margin = float(stdtrit(n - 1, 0.975) * returns.std(ddof=1) / n**0.5) if n > 1 else None
     return Score(
-        int(steps.min()), n, float(returns.mean()), margin, float(seconds.mean()), returns.tolist()
+        int(step), n, float(returns.mean()), margin, float(seconds.mean()), returns.tolist()
     )
 
 
 def aligned(seeds: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Steps (n,) in the range that all seeds cover, and their seconds and returns (seeds, n)."""
-    curves = list(seeds.values())
+    curves = [seeds[seed] for seed in sorted(seeds)]
     steps = np.unique(np.concatenate([points[:, 0] for points in curves]))
     first, last = max(p[0, 0] for p in curves), min(p[-1, 0] for p in curves)
     steps = np.unique(steps.clip(first, last))
@@ -138,10 +142,16 @@ def markdown(scores: dict[Group, Score], left_out: dict[Path, str], args: Args) 
     return "\n".join(lines) + "\n"
 
 
+def run_folders(source: Path) -> list[Path]:
+    walk = os.walk(source, followlinks=True)
+    return [Path(folder) for folder, _, files in walk if "config.json" in files]
+
+
 def gather(args: Args) -> tuple[Curves, dict[Path, str]]:
     """Curves from all the sources, and why any run was left out."""
-    runs, left_out = [], {}
-    folders = {c.parent.resolve(): c.parent for s in args.sources for c in s.rglob("config.json")}
+    found = {source: run_folders(source) for source in args.sources if source.is_dir()}
+    runs, left_out = [], {source: "it holds no run" for source in found if not found[source]}
+    folders = {folder.resolve(): folder for source in found for folder in found[source]}
     for folder in sorted(folders.values()):
         try:
             runs.append(read_run(folder, args.last_episodes, args.until))
@@ -150,14 +160,13 @@ def gather(args: Args) -> tuple[Curves, dict[Path, str]]:
     curves, repeats = pool(runs)
     for path in (source for source in args.sources if not source.is_dir()):
         for group, seeds in read_curves(path).items():
-            if args.until and min(points[-1, 0] for points in seeds.values()) < args.until:
-                left_out[path / group.env / group.name] = f"short of step {args.until:,}"
+            cut = {seed: p[p[:, 0] <= (args.until or np.inf)] for seed, p in seeds.items()}
+            if args.until and not all(p[0, 0] <= args.until <= p[-1, 0] for p in seeds.values()):
+                left_out[path / group.env / group.name] = f"it does not cover step {args.until:,}"
                 continue
             while group in curves:  # a file does not hold the settings, so it is never pooled
                 group = group._replace(name=f"{group.name} ({path.name})")
-            cut = {seed: p[p[:, 0] <= (args.until or np.inf)] for seed, p in seeds.items()}
-            if all(map(len, cut.values())):
-                curves[group] = cut
+            curves[group] = cut
     return {
         g: curves[g] for g in sorted(curves) if args.only in f"{g.env} {g.name}"
     }, left_out | repeats

@@ -18,7 +18,7 @@ stop() {
 is_done() { [[ -e $2 && $(cat "$out/logs/$1.done" 2>/dev/null) == "$(printf '%q ' "$@")" ]]; }
 
 run_task() {
-  local name=$1 needed=$3 script=$5 log=$out/logs/$1.log
+  local name=$1 needed=$3 script=$5 stamp=$out/logs/$1.done copy=${*: -1}/${5##*/} note=""
   stop_on_signals
   exec 9>"$out/logs/.$name.lock"
   if ! flock -n 9; then
@@ -26,19 +26,29 @@ run_task() {
     flock 9 &
     wait $!
   fi
+  # The run's folder keeps a copy of the script that began it.
+  [[ ! -e $copy ]] || cmp -s "$script" "$copy" || note=" (begun by another text of ${script##*/})"
   if is_done "$@"; then
-    cmp -s "$script" "${*: -1}/${script##*/}" || name+=" (by an earlier text of ${script##*/})"
-    echo "skipped  $name"
+    echo "skipped  $name$note"
+  elif [[ $note && -e $stamp ]] && ! grep -qF "$(printf ' %q ' "$script")" "$stamp"; then
+    fail "$name" "another script of this name trained here"
   elif [[ $needed && ! -e $needed ]]; then
-    echo "error: its dataset was not collected: $needed" >>"$log"
-    echo "FAILED   $name" && return 1
+    fail "$name" "its dataset was not collected: $needed"
   else
-    echo "started  $name"
-    PYTHONUNBUFFERED=1 PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$ROOT setpriv --pdeathsig TERM "${@:4}" >>"$log" 2>&1 &
-    wait $! || { echo "FAILED   $name" && return 1; }
-    printf '%q ' "$@" >"$out/logs/$name.done"
+    [[ ! -e ${*: -1}/result.json ]] || note+=" (it had finished, and goes on only to a larger total)"
+    echo "started  $name$note"
+    PYTHONUNBUFFERED=1 PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$ROOT \
+      setpriv --pdeathsig TERM "${@:4}" >>"$out/logs/$name.log" 2>&1 &
+    wait $! || fail "$name" "exit status $?"
+    printf '%q ' "$@" >"$stamp"
     echo "finished $name"
   fi
+}
+
+fail() {
+  echo "benchmark.sh: $2" >>"$out/logs/$1.log"
+  echo "FAILED   $1"
+  exit 1
 }
 
 # Writes the report, names each failed task, and fails if there is one.
@@ -50,9 +60,11 @@ conclude() {
     is_done "${words[@]}" || failed+=("$out/logs/${words[0]}.log")
   done
   for line in "${failed[@]}"; do
-    printf 'FAILED: %s\n  %s\n' "$line" "$(tail -n 1 "$line" 2>&1)" >&2
+    echo "FAILED: $line"
+    grep -s '[[:alnum:]]' "$line" | tail -n 4 | sed 's/^/  /' || true
     status=1
-  done
+  done >&2
+  ((${#failed[@]} == 0)) || echo "Call again to resume them. Other flags need a new --name or --out." >&2
   return $status
 }
 

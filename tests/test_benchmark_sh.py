@@ -34,6 +34,7 @@ if os.path.exists(f"fail-{seed}"):
 args = {"env_id": "E", "exp_name": "fork", "seed": int(seed)}
 (run / "config.json").write_text(json.dumps({"args": args}))
 (run / "events.out.tfevents.1").write_bytes(pathlib.Path("events").read_bytes())
+(run / "fork.py").write_text(pathlib.Path(__file__).read_text())
 (run / "result.json").write_text("{}")
 """
 
@@ -131,7 +132,8 @@ def test_flags_arrive_intact_a_failure_stops_nothing_and_a_second_call_redoes_on
     options = "--scripts", "fork.py", "--seeds", "1", "2", "3", "--workers", "2", "--", *flags
     Path("fail-1").touch()
     output = finish(start(*options), status=1)
-    assert f"FAILED: {OUT.resolve()}/logs/{folder(1).name}.log\n  it broke" in output
+    assert f"FAILED: {OUT.resolve()}/logs/{folder(1).name}.log\n  it broke\n" in output
+    assert "exit status 1" in output
     assert output.count("FAILED:") == 1
     first, second = launches(1)[0], launches(2)[0]
     assert first["argv"][-6:-2] == flags
@@ -159,6 +161,16 @@ def test_a_signal_lets_the_runs_save_and_leaves_no_process(number, send):
     assert [(folder(seed) / "saved").exists() for seed in (1, 2, 3)] == [True, True, False]
     alive = psutil.wait_procs(family, timeout=2)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_another_script_of_the_same_name_does_not_inherit_a_result():
+    finish(start("--scripts", "fork.py", "--seeds", "1"))
+    Path("other").mkdir()
+    Path("other/fork.py").write_text(STAND_IN + "# changed")
+    assert "another script" in finish(start("--scripts", "other/fork.py", "--seeds", "1"), status=1)
+    Path("fork.py").write_text(STAND_IN + "# changed")
+    assert "another text" in finish(start("--scripts", "fork.py", "--seeds", "1"))
+    assert len(launches(1)) == 1
 
 
 def test_two_calls_never_train_in_one_folder():
@@ -191,6 +203,8 @@ def test_a_real_offline_run_learns_from_the_dataset_collected_before_it():
         ("--tau 0.1", "after --"),
         ("--scripts nothing.py", "no script"),
         ("--scripts ppo_atari_jax --envs Ant-v4", "Atari"),
+        ("--scripts sac_jax --envs Ant-v4 ALE/Pong-v5", "ALE/Pong-v5"),
+        ("-- --dataset x.npz", "offline"),
         ("--sbatch --mem=1G", "--slurm"),
         ("--out fork.py/x", "cannot write"),
         ("-- --run_dir=x", "cannot go to every run"),

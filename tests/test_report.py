@@ -101,6 +101,19 @@ def test_seeds_evaluated_at_different_steps_are_compared_where_both_have_data():
     ]
 
 
+def test_a_group_is_scored_where_all_its_seeds_were_evaluated():
+    seeds = {2: np.array([[5, 1, 6], [10, 2, 0]]), 1: np.array([[5, 1, 4], [9, 2, 90]])}
+    assert (report.score(seeds).step, report.score(seeds).returns) == (5, [4, 6])
+
+
+def test_linked_runs_are_found_and_an_empty_source_is_named():
+    write_run("a", 1, [1])
+    Path("links").mkdir(), Path("empty").mkdir()
+    Path("links/a").symlink_to(Path("runs/a").resolve())
+    found, left_out = report.gather(report.Args((Path("links"), Path("empty"))))
+    assert (len(found), list(left_out)) == (1, [Path("empty")])
+
+
 def test_a_real_runs_curves_are_what_tensorboard_shows_even_after_a_kill():
     flags = "--env-id Pendulum-v1 --eval-interval 300 --eval-episodes 1 --hidden-sizes 8"
     flags += " --buffer-size 900 --run-dir runs/a"
@@ -151,7 +164,7 @@ def test_curves_that_a_spreadsheet_saved_are_read():
         ("{}\nE,n,steps,1,5,2,3,5", "curves.csv", "line 2"),
         ("{}\nE,n,steps,1,5,2,3\nE,n,steps,1,5,2,4", "curves.csv", "already has step 5"),
         ("{}\nE,n,steps,1,5,2,3", "curves.csv --out .", "overwritten"),
-        ("{}\nE,n,steps,1,5,2,3", "curves.csv --until 6", "short of step 6"),
+        ("{}\nE,n,steps,1,5,2,3", "curves.csv --until 6", "does not cover step 6"),
     ],
 )
 def test_bad_input_is_one_line(text, flags, cause, capsys):
