@@ -56,6 +56,8 @@ def start(*options):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        # Tests run in the background inherit an ignored SIGINT, which bash cannot trap.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
