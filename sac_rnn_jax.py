@@ -24,6 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 
@@ -849,13 +850,11 @@ def open_evaluation(
 
     def evaluate(params: Params, films: list[Path]) -> list[float]:
         policy = make_policy(args, Spaces(env.observation_space, spaces.action), params)
-        returns = [play(env, policy, seed, film) for seed, film in zip(seeds, films, strict=False)]
+        in_turn = seeds[: len(films)] if envs else seeds
+        returns = [play(env, policy, seed, film) for seed, film in zip_longest(in_turn, films)]
         while rest := seeds[len(returns) :][: args.num_eval_envs]:
-            if envs:
-                carry = blank_carry(args, spaces, len(rest))
-                returns += play_together(args, envs, params, np.array(rest), carry).tolist()
-            else:
-                returns += [play(env, policy, seed, None) for seed in rest]
+            carry = blank_carry(args, spaces, len(rest))
+            returns += play_together(args, envs, params, np.array(rest), carry).tolist()
         return returns
 
     return evaluate

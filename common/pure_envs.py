@@ -51,10 +51,8 @@ class Functional:
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any]:
         after = self.functions.transition(state, action, key)
-        obs, reward = (
-            self.functions.observation(after, key),
-            self.functions.reward(state, action, after, key),
-        )
+        obs = self.functions.observation(after, key)
+        reward = self.functions.reward(state, action, after, key)
         return after, obs, reward, self.functions.terminal(after, key), False
 
 
