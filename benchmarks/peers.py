@@ -32,6 +32,9 @@ def sac(peer: str, settings: dict[str, Any]) -> Trainer:
         "MlpPolicy",
         make_vec_env(settings["env_id"], num_envs, seed=1),
         learning_starts=settings["learning_starts"],
+        batch_size=settings.get("batch_size", 256),
+        use_sde=settings.get("use_sde", False),
+        policy_kwargs={"n_critics": settings.get("num_critics", 2)},
         train_freq=frequency,
         gradient_steps=frequency * num_envs,
         **rates,
@@ -66,9 +69,14 @@ def cql(_: str, settings: dict[str, Any]) -> Trainer:
     file = np.load(settings["dataset"])
     columns = (file[key] for key in ("observations", "actions", "rewards", "terminals", "timeouts"))
     dataset = d3rlpy.dataset.MDPDataset(*columns)
+    encoder = d3rlpy.models.VectorEncoderFactory(settings.get("hidden_sizes", [256, 256]))
     config = d3rlpy.algos.CQLConfig(
-        actor_learning_rate=3e-4, alpha_learning_rate=0.0
-    )  # no Lagrange
+        actor_encoder_factory=encoder,
+        critic_encoder_factory=encoder,
+        actor_learning_rate=3e-4,
+        alpha_learning_rate=3e-4 if settings.get("cql_lagrange") else 0.0,
+        max_q_backup=settings.get("cql_max_target_backup", False),
+    )
     model = config.create()
     model.build_with_dataset(dataset)
     return lambda updates: [

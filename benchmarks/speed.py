@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import synthetic_labels
 import tyro
 
 ROOT = Path(__file__).resolve().parent.parent
-DATASET = "synthetic.npz"
+DATASETS = {"halfcheetah.npz": (17, 6), "door.npz": (39, 28)}  # synthetic, of these sizes
 APART = {"d3rlpy": ["d3rlpy>=2.8"], "memorax": ["memorax==1.0.1"]}  # their pins clash with SBX's
 
 
@@ -35,9 +36,21 @@ class Case(NamedTuple):
 
 
 SAC = {"env_id": "HalfCheetah-v4", "learning_starts": 320}
-OFFLINE = {"dataset": DATASET}
+OFFLINE = {"dataset": "halfcheetah.npz"}
 RNN = {"num_envs": 4, "batch_size": 8, "burn_in": 8, "sequence_length": 32, "memory_size": 64}
 PPO = {"env_id": "BreakoutNoFrameskip-v4"}
+
+
+def sac_case(steps: int, peer: str = "sbx", **changes: Any) -> Case:
+    return Case("sac_jax", SAC | changes, 448, steps, (peer,))
+
+
+def cql_case(updates: int, **changes: Any) -> Case:
+    return Case("cql_jax", OFFLINE | changes, 16, updates, ("d3rlpy",))
+
+
+def rank_case(updates: int, **changes: Any) -> Case:
+    return Case("rank_bc_jax", OFFLINE | changes, 5, updates)
 
 
 def rnn_case(updates: int, **changes: int) -> Case:
@@ -48,8 +61,16 @@ def rnn_case(updates: int, **changes: int) -> Case:
 
 CASES = {
     "sac": Case("sac_jax", SAC, 640, 3200, ("sbx", "sb3")),
-    "sac-32": Case("sac_jax", SAC | {"train_frequency": 32}, 640, 3200, ("sbx",)),
-    "sac-16-envs": Case("sac_jax", SAC | {"num_envs": 16}, 640, 3200, ("sbx",)),
+    "sac-32": sac_case(3200, train_frequency=32),
+    "sac-16-envs": sac_case(1600, num_envs=16),
+    "sac-pendulum": sac_case(1600, env_id="Pendulum-v1"),
+    "sac-ant": sac_case(1600, env_id="Ant-v4"),
+    "sac-humanoid": sac_case(800, env_id="Humanoid-v4"),
+    "sac-humanoid-16-envs": sac_case(800, env_id="Humanoid-v4", num_envs=16),
+    "sac-batch-64": sac_case(3200, batch_size=64),
+    "sac-batch-1024": sac_case(480, batch_size=1024),
+    "sac-gsde": sac_case(960, "sb3", use_sde=True),  # SBX takes the flag, but has no gSDE
+    "sac-10-critics": sac_case(480, num_critics=10),
     "rnn": rnn_case(1536),
     "rnn-1-env": rnn_case(1536, num_envs=1),
     "rnn-16-envs": rnn_case(1536, num_envs=16),
@@ -57,11 +78,16 @@ CASES = {
     "rnn-short": rnn_case(1536, burn_in=4, sequence_length=4),
     "rnn-long": rnn_case(384, burn_in=32, sequence_length=128),
     "rnn-wide": rnn_case(192, batch_size=32, sequence_length=64, memory_size=128),
-    "cql": Case("cql_jax", OFFLINE, 16, 240, ("d3rlpy",)),
-    "cql-sampled": Case("cql_jax", OFFLINE | {"cql_gradient_samples": 2}, 16, 480, ("d3rlpy",)),
-    "rank": Case("rank_bc_jax", OFFLINE, 5, 100),
-    "rank-dropout": Case("rank_bc_jax", OFFLINE | {"dropout_rate": 0.25}, 5, 100),
-    "rank-sampled": Case("rank_bc_jax", OFFLINE | {"steps_per_segment": 10}, 5, 1000),
+    "cql": cql_case(240),
+    "cql-sampled": cql_case(480, cql_gradient_samples=2),
+    "cql-3x256": cql_case(80, hidden_sizes=(256, 256, 256)),
+    "cql-lagrange": cql_case(120, cql_lagrange=True),
+    "cql-max-backup": cql_case(120, cql_max_target_backup=True),
+    "cql-door": cql_case(120, dataset="door.npz"),
+    "rank": rank_case(100),
+    "rank-dropout": rank_case(100, dropout_rate=0.25),
+    "rank-sampled": rank_case(1000, steps_per_segment=10),
+    "rank-preferences": rank_case(100, preferences="halfcheetah_preferences_synthetic.csv"),
     "ppo": Case("ppo_atari_jax", PPO, 1024, 5120, ("sb3",)),
     "ppo-1-env": Case("ppo_atari_jax", PPO | {"num_envs": 1}, 128, 2048, ("sb3",)),
     "ppo-16-envs": Case("ppo_atari_jax", PPO | {"num_envs": 16}, 2048, 4096, ("sb3",)),
@@ -102,12 +128,23 @@ def peer_command(peer: str) -> list[str]:
     return [python, str(ROOT / "benchmarks" / "peers.py")]
 
 
-def write_dataset(path: Path, rows: int = 100_000) -> None:
-    """Random numbers in HalfCheetah's sizes: the speed does not depend on their values."""
+def write_datasets(folder: Path, rows: int = 100_000) -> None:
+    """Random numbers, and preferences among them: the speed does not depend on the values."""
     rng = np.random.default_rng(0)
-    obs, actions, rewards = (rng.uniform(-1, 1, (rows, n)).astype("f") for n in (17, 6, 1))
-    ends = {"terminals": np.zeros(rows), "timeouts": np.arange(rows) % 250 == 249}
-    np.savez(path, allow_pickle=False, observations=obs, actions=actions, rewards=rewards, **ends)
+    ends = {"terminals": np.zeros(rows, bool), "timeouts": np.arange(rows) % 250 == 249}
+    for name, sizes in DATASETS.items():
+        obs, actions, rewards = (rng.uniform(-1, 1, (rows, n)).astype("f") for n in (*sizes, 1))
+        columns: dict = {"observations": obs, "actions": actions, "rewards": rewards} | ends
+        np.savez(folder / name, **columns)
+    synthetic_labels.main(folder / "halfcheetah.npz", str(folder / "halfcheetah"))
+
+
+def script_command(script: str, settings: dict[str, Any]) -> list[str]:
+    command = [sys.executable, str(ROOT / f"{script}.py")]
+    for name, value in settings.items():
+        words = [] if value is True else np.ravel(value)
+        command += [f"--{name.replace('_', '-')}", *map(str, words)]
+    return command
 
 
 def execute(command: list[str], folder: Path) -> tuple[str, float, float]:
@@ -132,9 +169,7 @@ def time_script(case: Case, folder: Path) -> Timing:
         "eval_episodes": 0,
         "run_dir": run_dir,
     }
-    command = [sys.executable, str(ROOT / f"{case.script}.py")]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    _, seconds, gigabytes = execute(command, folder)
+    _, seconds, gigabytes = execute(script_command(case.script, flags), folder)
     rate = json.loads(Path(run_dir, "result.json").read_text())["sps"]
     return Timing(rate, seconds - case.steps / rate, gigabytes)
 
@@ -177,7 +212,7 @@ def main() -> None:
     print("| case | program | per second | our ratio (range) | start-up, s | peak GB |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        write_dataset(Path(folder, DATASET))
+        write_datasets(Path(folder))
         for name in args.cases:
             compare(name, args, Path(folder))
 

@@ -1,6 +1,11 @@
-"""The speed comparison's arithmetic and processes. Nothing here is timed."""
+"""The benchmarks' arithmetic and processes. Nothing here is timed."""
 
+import importlib
+
+import overheads
+import pytest
 import speed
+import tyro
 from helpers import cli
 
 
@@ -18,3 +23,16 @@ def test_a_script_and_another_program_are_timed_as_processes(capsys, monkeypatch
     ours, theirs = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
     assert (ours[1], theirs[1], theirs[2]) == ("rank_bc_jax", "echo", "1.0")
     assert abs(float(theirs[3].split()[0]) - float(ours[2])) < 0.06
+
+
+@pytest.mark.parametrize("name", speed.CASES)
+def test_a_case_reaches_its_script_as_the_settings_that_its_peer_gets(name):
+    case = speed.CASES[name]
+    module = importlib.import_module(case.script)
+    args = tyro.cli(module.Args, args=speed.script_command(case.script, case.settings)[2:])
+    assert args == module.Args(**case.settings)
+
+
+def test_a_chore_is_counted_at_every_interval_and_at_the_end_but_compiles_once():
+    assert overheads.at_length([5.0, 2.0], total=100, interval=30) == 5 + 3 * 2
+    assert overheads.at_length([5.0, 2.0], total=100, interval=500) == 5

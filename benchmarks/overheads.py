@@ -1,0 +1,221 @@
+"""Time all that a user waits for apart from training, each beside the least that it could take.
+
+    python benchmarks/overheads.py start-up buffer
+
+Run it on an idle machine. Training's own speed is speed.py's job.
+"""
+
+import dataclasses
+import importlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, chdir, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+import tyro
+from speed import OFFLINE, ROOT, execute, script_command, write_datasets
+
+import sac_jax
+
+HALFCHEETAH = OFFLINE | {"env_id": "HalfCheetah-v4"}
+# A run that is just long enough to give a rate and to evaluate twice. All else is the default.
+SHORT_RUNS: dict[str, dict[str, Any]] = {
+    "sac_jax": {"total_timesteps": 2000, "learning_starts": 0},
+    "sac_rnn_jax": {"total_timesteps": 8000, "learning_starts": 0},
+    "cql_jax": HALFCHEETAH | {"total_updates": 100},
+    "rank_bc_jax": HALFCHEETAH | {"total_updates": 100},
+    "ppo_atari_jax": {"total_timesteps": 2048},
+}
+INTERVALS = {
+    "log_progress": "log_interval",
+    "log_evaluation": "eval_interval",
+    "save": "checkpoint_interval",
+}
+
+
+class Row(NamedTuple):
+    what: str
+    seconds: float
+    floor: str  # what it is compared with
+    floor_seconds: float
+
+    def __str__(self) -> str:
+        cells = [*self, self.seconds / self.floor_seconds]
+        return f"| {' | '.join(x if isinstance(x, str) else f'{x:.3g}' for x in cells)} |"
+
+
+def seconds(job: Callable[[], object], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        job()
+    return (time.perf_counter() - start) / calls
+
+
+def total_flag(script: str) -> str:
+    return next(name for name in SHORT_RUNS[script] if name.startswith("total_"))
+
+
+def start_up() -> Iterator[Row]:
+    """From launch to exit, in fresh processes."""
+    imports = "import flax.linen, gymnasium, jax, optax, orbax.checkpoint, tyro"
+    floor = "importing the libraries", execute([sys.executable, "-c", imports], Path())[1]
+    for script, flags in SHORT_RUNS.items():
+        shortest = flags | {total_flag(script): 1, "eval_episodes": 0}
+        for what, settings in (("--help", {"help": True}), ("the shortest run", shortest)):
+            _, taken, _ = execute(script_command(script, settings), Path())
+            yield Row(f"{script}, {what}", taken, *floor)
+
+
+def chore_seconds(module: Any, args: Any) -> dict[str, list[float]]:
+    """Train, and give each chore the time since the one before it, or since training's step."""
+    spent, last = defaultdict(list), [0.0]
+
+    def timed(name: str, method: Callable) -> Callable:
+        def wrapper(*inputs: Any, **named: Any) -> None:
+            start = time.perf_counter() if name == "log_episode" else last[0]
+            method(*inputs, **named)
+            last[0] = time.perf_counter()
+            spent[name].append(last[0] - start)
+
+        return wrapper
+
+    names = "advance", "log_episode", *INTERVALS
+    methods: dict = {name: timed(name, getattr(module.Run, name)) for name in names}
+    with mock.patch.multiple(module.Run, **methods):
+        module.train(args)
+    return spent
+
+
+def at_length(times: list[float], total: int, interval: int) -> float:
+    """The seconds of a chore in a whole run. Its first time is slower, because it compiles."""
+    return times[0] + times[-1] * (-(-total // interval) - 1)
+
+
+def chores() -> Iterator[Row]:
+    """Logs, evaluations and checkpoints, timed in a short run and counted for a default one."""
+    for script, flags in SHORT_RUNS.items():
+        module, steps = importlib.import_module(script), flags[total_flag(script)]
+        halves = dict.fromkeys(INTERVALS.values(), steps // 2)
+        spent = chore_seconds(module, module.Args(**flags, **halves, run_dir=f"chores/{script}"))
+        total = getattr(module.Args, total_flag(script))
+        logs, evaluations, checkpoints = (
+            at_length(spent[chore], total, getattr(module.Args, interval))
+            for chore, interval in INTERVALS.items()
+        )
+        logs += sum(spent["log_episode"]) * total / steps
+        rate = json.loads(Path("chores", script, "result.json").read_text())["sps"]
+        parts = f"logs {logs:.1f}, evaluations {evaluations:.1f}, checkpoints {checkpoints:.1f}"
+        taken = logs + evaluations + checkpoints
+        yield Row(f"{script}: {parts}", taken, "its training", total / rate)
+
+
+def policy() -> Iterator[Row]:
+    """SAC's saved policy on HalfCheetah-v4."""
+    args = sac_jax.Args(total_timesteps=2, learning_starts=1, buffer_size=2, run_dir="small")
+    sac_jax.train(args)
+    env, act = sac_jax.make_env(args, args.env_id), sac_jax.load_policy("small")
+    obs, _ = env.reset(seed=0)
+    action = act(obs)
+    first, second, last = (np.ones(shape, "f") for shape in ((17, 256), (256, 256), (256, 12)))
+
+    def layers() -> np.ndarray:
+        return np.tanh(np.maximum(np.maximum(obs.astype("f") @ first, 0) @ second, 0) @ last)
+
+    call, step = partial(act, obs), partial(env.step, action)
+    call_time, layers_time, step_time = (seconds(job, 10_000) for job in (call, layers, step))
+    yield Row("a call of load_policy's policy", call_time, "its layers in NumPy", layers_time)
+    evaluation = seconds(partial(sac_jax.evaluate, args, env, act, films=[]))
+    yield Row("an evaluation", evaluation, "its 10,000 steps of the env", 10_000 * step_time)
+
+
+def checkpoint(env_id: str) -> Iterator[Row]:
+    args, rng = sac_jax.Args(env_id=env_id, run_dir=f"full/{env_id}"), np.random.default_rng(0)
+    with ExitStack() as stack:
+        init = partial(sac_jax.init_state, args, sac_jax.Envs(args, stack).blank)
+        run = sac_jax.Run(args, stack, "total_timesteps", facts={})
+        state = jax.tree.map(
+            lambda x: jax.device_put(rng.random(x.shape, "f")) if x.dtype == "f" else x,
+            run.restore(init),
+        )
+        run.advance(1)
+        save = seconds(partial(run.save, state, policy=state.agent.actor.params))
+        with open("raw", "wb") as file:
+            columns = [np.asarray(x).data for x in jax.tree.leaves(state.buffer.data)]
+            write = seconds(partial(file.writelines, columns))
+            write += seconds(partial(os.fsync, file.fileno()))
+        del state, columns
+        resume, read = seconds(partial(run.restore, init)), seconds(Path("raw").read_bytes)
+    yield Row(f"saving a full buffer, {env_id}", save, "writing its bytes", write)
+    yield Row("resuming it", resume, "reading its bytes", read)
+
+
+def buffer() -> Iterator[Row]:
+    """SAC's checkpoint with 1,000,000 transitions of random numbers, which hardly compress."""
+    yield from checkpoint("HalfCheetah-v4")
+    yield from checkpoint("Humanoid-v4")
+
+
+def report() -> Iterator[Row]:
+    """100 runs, each with as many logged points as a default SAC run of 1,000,000 steps."""
+    tags = [f"losses/loss_{i}" for i in range(9)] + ["charts/learning_rate"]
+    args = sac_jax.Args(run_dir="one")
+    with ExitStack() as stack:
+        run = sac_jax.Run(args, stack, "total_timesteps", facts={})
+        while run.step < run.total:
+            run.advance(args.log_interval)
+            run.log_episode(run.step, run.step / 100, 1000)
+            run.log_progress(dict.fromkeys(tags, 1.0))
+            if run.eval_due:
+                run.log_evaluation([run.step / 100])
+        run.finish()
+    config = json.loads(Path("one/config.json").read_text())
+    for seed in range(100):
+        config["args"] |= {"seed": seed, "exp_name": f"variant-{seed % 10}"}
+        Path(shutil.copytree("one", f"many/{seed}"), "config.json").write_text(json.dumps(config))
+    command = [sys.executable, str(ROOT / "benchmarks" / "report.py")]
+    many, one = (execute([*command, source], Path())[1] for source in ("many", "one"))
+    yield Row("the report on 100 runs", many, "on one run", one)
+
+
+JOBS = {
+    "start-up": start_up,
+    "chores": chores,
+    "policy": policy,
+    "buffer": buffer,
+    "report": report,
+}
+
+
+@dataclasses.dataclass
+class Args:
+    jobs: tyro.conf.Positional[tuple[str, ...]] = tuple(JOBS)
+    """what to time"""
+
+
+def main() -> None:
+    args = tyro.cli(Args, description=__doc__)
+    if not set(args.jobs) <= set(JOBS):
+        print(f"error: choose from {', '.join(JOBS)}", file=sys.stderr)
+        sys.exit(2)
+    print("| what | seconds | beside | its seconds | ratio |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        write_datasets(Path())
+        for name in args.jobs:
+            with redirect_stdout(sys.stderr):
+                rows = list(JOBS[name]())
+            print(*rows, sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
