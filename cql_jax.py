@@ -210,9 +210,8 @@ class Critics(nn.Module):
         parts = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in (obs[:, None], actions)]
         x = jnp.concatenate(parts, axis=-1).reshape(NUM_CRITICS, math.prod(shape[1:]), -1)
         ensemble = nn.vmap(MLP, variable_axes={"params": 0}, split_rngs={"params": True})
-        return ensemble(self.args.critic_hidden_sizes or self.args.hidden_sizes, 1)(x).reshape(
-            shape
-        )
+        hidden_sizes = self.args.critic_hidden_sizes or self.args.hidden_sizes
+        return ensemble(hidden_sizes, 1)(x).reshape(shape)
 
 
 class Transition(struct.PyTreeNode):
@@ -351,11 +350,17 @@ def critic_loss(
     return (td + penalties).sum(), metrics
 
 
-def mean_over_pieces(fn: Callable, batch: Any, most_rows: int) -> Any:
-    """`fn(batch)` for an `fn` that is a mean over rows. On a CPU, in pieces that fit its cache."""
+def piece_size(rows: int, best: int) -> int:
+    """The divisor of `rows` nearest to what fits a CPU's cache. A GPU takes all rows at once."""
+    divisors = [size for size in range(1, rows + 1) if rows % size == 0]
+    nearest = min(divisors, key=lambda size: max(size / best, best / size))
+    return nearest if jax.default_backend() == "cpu" else rows
+
+
+def mean_over_pieces(fn: Callable, batch: Any, best_rows: int) -> Any:
+    """`fn(batch)`, worked out piece by piece, for an `fn` that is a mean over rows."""
     rows = len(jax.tree.leaves(batch)[0])
-    most_rows = most_rows if jax.default_backend() == "cpu" else rows
-    size = max(size for size in range(1, most_rows + 1) if rows % size == 0)
+    size = piece_size(rows, best_rows)
     pieces = jax.tree.map(lambda x: x.reshape(rows // size, size, *x.shape[1:]), batch)
     zeros = optax.tree.zeros_like(jax.eval_shape(fn, jax.tree.map(lambda x: x[0], pieces)))
     total, _ = jax.lax.scan(lambda total, x: (optax.tree.add(total, fn(x)), None), zeros, pieces)
@@ -394,13 +399,14 @@ def propose(
     args: Args, batch: Transition, policy: Policy, next_policy: Policy, noise: Noise
 ) -> tuple[Array, Array]:
     """The data action and the proposals (B, 1 + 3n, actions), and the proposals' log densities."""
+    if not args.use_cql:
+        return batch.action[:, None], jnp.zeros((len(batch.action), 0))
     current, current_log_prob = policy.sample(noise.current)
     following, following_log_prob = next_policy.sample(noise.next)
     uniform_log_prob = jnp.full_like(current_log_prob, -batch.action.shape[-1] * math.log(2))
     actions = jnp.concatenate([batch.action[None], noise.uniform, current, following])
     log_density = jnp.concatenate([uniform_log_prob, current_log_prob, following_log_prob])
-    kept = 3 * args.cql_n_actions if args.use_cql else 0
-    return actions[: 1 + kept].swapaxes(0, 1), log_density[:kept].T
+    return actions.swapaxes(0, 1), log_density.T
 
 
 def update(args: Args, state: State, batch: Transition, noise: Noise) -> tuple[State, Metrics]:
@@ -1026,6 +1032,11 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
     return config
 
 
+def in_chunks(x: Array) -> ocp.SaveArgs:
+    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
@@ -1183,7 +1194,7 @@ class Run:
         self.events.flush()
         self.progress["wall_seconds"] = time.perf_counter() - self.started
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
             policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
             progress=ocp.args.JsonSave(self.progress),
         )

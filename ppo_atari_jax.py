@@ -529,6 +529,11 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
     return config
 
 
+def in_chunks(x: Array) -> ocp.SaveArgs:
+    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
@@ -686,7 +691,7 @@ class Run:
         self.events.flush()
         self.progress["wall_seconds"] = time.perf_counter() - self.started
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
             policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
             progress=ocp.args.JsonSave(self.progress),
         )

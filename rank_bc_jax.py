@@ -175,9 +175,8 @@ class Segments(struct.PyTreeNode):
     def sampled_rows(self, count: int, key: Array) -> tuple[Array, Array]:
         """Rows (B, count), one from each equal part of the segment, and their mask."""
         length = self.length[:, None]
-        point = jnp.arange(count) * length + jax.random.randint(
-            key, (len(length), count), 0, length
-        )
+        offset = jax.random.randint(key, (len(length), count), 0, length)
+        point = jnp.arange(count) * length + offset
         return self.start[:, None] + point // count, jnp.ones(point.shape, bool)
 
 
@@ -322,6 +321,48 @@ class State(struct.PyTreeNode):
     key: Array  # folded with the number of the update
 
 
+def piece_size(rows: int, best: int) -> int:
+    """The divisor of `rows` nearest to what fits a CPU's cache. A GPU takes all rows at once."""
+    divisors = [size for size in range(1, rows + 1) if rows % size == 0]
+    nearest = min(divisors, key=lambda size: max(size / best, best / size))
+    return nearest if jax.default_backend() == "cpu" else rows
+
+
+def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) -> Array:
+    """d for segments given as rows (B, steps), worked out piece by piece."""
+    batch_size, steps = rows.shape
+    size = piece_size(batch_size, max(3200 // steps, 1))
+
+    def piece(inputs: tuple[Array, Array, Array]) -> Array:
+        rows, mask, key = inputs
+        predicted = pi(data.obs[rows.ravel()], key).reshape(size, steps, -1)
+        return segment_distance(predicted, data.action[rows], mask)
+
+    rows, mask = rows.reshape(-1, size, steps), mask.reshape(-1, size, steps)
+    return jax.lax.map(piece, (rows, mask, jax.random.split(key, len(rows)))).ravel()
+
+
+class Batch(struct.PyTreeNode):
+    rows: Array  # (B, steps), of the dataset
+    mask: Array  # (B, steps), false on the padding
+    rank: Array  # (B,)
+    key: Array  # for dropout
+
+
+def update(args: Args, state: State, data: Data, batch: Batch) -> tuple[State, Metrics]:
+    """One step on the loss of a batch of segments."""
+
+    def objective(params: Params) -> tuple[Array, Metrics]:
+        pi = partial(state.actor.apply_fn, params)
+        d = distances(pi, data, batch.rows, batch.mask, batch.key)
+        if args.score == "none":
+            return cloning_loss(d)
+        return rank_loss(d, batch.rank, args.lambd, args.dist_temperature)
+
+    grads, metrics = jax.grad(objective, has_aux=True)(state.actor.params)
+    return state.replace(actor=state.actor.apply_gradients(grads=grads)), metrics
+
+
 def learning_rate(args: Args) -> optax.Schedule:
     floor = 0.0 if args.cosine_decay else 1.0
     return optax.cosine_decay_schedule(args.policy_lr, args.total_updates, alpha=floor)
@@ -334,23 +375,8 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     return State(TrainState.create(apply_fn=actor.apply, params=params, tx=tx), key)
 
 
-def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) -> Array:
-    """d for segments given as rows (B, steps). On a CPU, in pieces that fit its cache."""
-    batch_size, steps = rows.shape
-    most = max(3200 // steps, 1) if jax.default_backend() == "cpu" else batch_size
-    size = max(size for size in range(1, most + 1) if batch_size % size == 0)
-
-    def piece(inputs: tuple[Array, Array, Array]) -> Array:
-        rows, mask, key = inputs
-        predicted = pi(data.obs[rows.ravel()], key).reshape(size, steps, -1)
-        return segment_distance(predicted, data.action[rows], mask)
-
-    rows, mask = rows.reshape(-1, size, steps), mask.reshape(-1, size, steps)
-    return jax.lax.map(piece, (rows, mask, jax.random.split(key, len(rows)))).ravel()
-
-
-def update(args: Args, state: State, data: Data) -> tuple[State, Metrics]:
-    """Sample segments and take one step on their loss."""
+def draw(args: Args, state: State, data: Data) -> Batch:
+    """The segments of the next update."""
     batch_key, step_key, key = jax.random.split(jax.random.fold_in(state.key, state.actor.step), 3)
     index = jax.random.randint(batch_key, (args.batch_size,), 0, len(data.rank))
     segments = jax.tree.map(lambda column: column[index], data.segments)
@@ -358,15 +384,7 @@ def update(args: Args, state: State, data: Data) -> tuple[State, Metrics]:
         rows, mask = segments.sampled_rows(args.steps_per_segment, step_key)
     else:
         rows, mask = segments.all_rows(args.segment_length)
-
-    def objective(params: Params) -> tuple[Array, Metrics]:
-        d = distances(partial(state.actor.apply_fn, params), data, rows, mask, key)
-        if args.score == "none":
-            return cloning_loss(d)
-        return rank_loss(d, data.rank[index], args.lambd, args.dist_temperature)
-
-    grads, metrics = jax.grad(objective, has_aux=True)(state.actor.params)
-    return state.replace(actor=state.actor.apply_gradients(grads=grads)), metrics
+    return Batch(rows, mask, data.rank[index], key)
 
 
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
@@ -376,8 +394,9 @@ def learn(
     """Update on fresh batches, adding up their metrics. Any count compiles to the same loop."""
 
     def sample_and_update(_: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, metrics = update(args, carry[0], data)
-        return state, jax.tree.map(jnp.add, carry[1], metrics | {"updates": 1})
+        state, sums = carry
+        state, metrics = update(args, state, data, draw(args, state, data))
+        return state, jax.tree.map(jnp.add, sums, metrics | {"updates": 1})
 
     return jax.lax.fori_loop(0, num_updates, sample_and_update, (state, sums))
 
@@ -393,7 +412,7 @@ def train(args: Args) -> None:
         facts = dataset.facts | {"scores or preferences": fingerprint(labels)}
         run = Run(args, stack, "total_updates", facts, can_extend=not args.cosine_decay)
         state = run.restore(partial(init_state, args, *dataset.spaces.sizes))
-        sums = zeros = zero_sums(partial(update, args), state, data)
+        sums = zeros = zero_sums(lambda s, d: update(args, s, d, draw(args, s, d)), state, data)
 
         while run.step < args.total_updates:
             count = updates_until_due(run)
@@ -402,9 +421,8 @@ def train(args: Args) -> None:
 
             policy = {"actor": state.actor.params, **dataset.scaling}
             if run.log_due:
-                run.log_progress(
-                    means(sums) | {"charts/learning_rate": float(learning_rate(args)(run.step))}
-                )
+                lr = float(learning_rate(args)(run.step))
+                run.log_progress(means(sums) | {"charts/learning_rate": lr})
                 sums = zeros
             if run.eval_due:
                 evaluate_offline(run, env, dataset, policy)
@@ -980,6 +998,11 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
     return config
 
 
+def in_chunks(x: Array) -> ocp.SaveArgs:
+    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+
 class Run:
     """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
 
@@ -1137,7 +1160,7 @@ class Run:
         self.events.flush()
         self.progress["wall_seconds"] = time.perf_counter() - self.started
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
             policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
             progress=ocp.args.JsonSave(self.progress),
         )

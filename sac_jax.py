@@ -348,9 +348,8 @@ class State(struct.PyTreeNode):
 def init_state(args: Args, like: Transition) -> State:
     def create(apply: Callable | None, params: Params, lr: float, clip: float | None) -> TrainState:
         limit = optax.clip_by_global_norm(clip) if clip else optax.identity()
-        return TrainState.create(
-            apply_fn=apply, params=params, tx=optax.chain(limit, optax.adam(lr))
-        )
+        tx = optax.chain(limit, optax.adam(lr))
+        return TrainState.create(apply_fn=apply, params=params, tx=tx)
 
     actor_key, critic_key, learn_key, act_key = jax.random.split(jax.random.key(args.seed), 4)
     actor, critics = Actor(args, like.action.shape[-1]), Critics(args)
@@ -377,9 +376,8 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
     else:
         rollout_ends = steps >= args.train_frequency
     learning = buffer.count * args.num_envs > args.learning_starts
-    num_updates = jnp.where(
-        rollout_ends & learning, args.gradient_steps or steps * args.num_envs, 0
-    )
+    per_rollout = args.gradient_steps or steps * args.num_envs
+    num_updates = jnp.where(rollout_ends & learning, per_rollout, 0)
     steps, episodes = jnp.where(rollout_ends, 0, steps), jnp.where(rollout_ends, 0, episodes)
     return state.replace(buffer=buffer, rollout_steps=steps, rollout_episodes=episodes), num_updates
 
@@ -394,7 +392,7 @@ def draw(args: Args, state: State, update_number: Array | int) -> tuple[Transiti
     return batch, noise.reshape(2, *batch.action.shape)
 
 
-def learn(args: Args, state: State, num_updates: Array, sums: Metrics) -> tuple[State, Metrics]:
+def learn(args: Args, state: State, sums: Metrics, num_updates: Array) -> tuple[State, Metrics]:
     """Update on fresh batches, adding up their metrics. Any count compiles to the same loop."""
 
     def sample_and_update(_: Array, carry: tuple[Agent, Metrics]) -> tuple[Agent, Metrics]:
@@ -434,7 +432,7 @@ def agent_step(
 ) -> tuple[State, Metrics, Array]:
     """All that happens between two steps of the envs, in one call to the device."""
     state, num_updates = store(args, state, transition)
-    state, sums = learn(args, state, num_updates, sums)
+    state, sums = learn(args, state, sums, num_updates)
     return state, sums, act(args, state, obs)
 
 
@@ -661,9 +659,8 @@ class Envs:
         """The transition from `obs` and what to act on next. Logs the episodes that end."""
         require_finite({"an observation": obs, "the policy's action": action})
         rows, acting_obs = [], np.empty_like(obs)
-        for i, (env, env_action) in enumerate(
-            zip(self.envs, self.spaces.to_env(action), strict=True)
-        ):
+        for i, env_action in enumerate(self.spaces.to_env(action)):
+            env = self.envs[i]
             raw, reward, terminated, truncated, info = env.step(env_action)
             acting_obs[i] = next_obs = self.spaces.flatten(raw)
             require_finite({"a reward": reward, "an observation": next_obs})
@@ -818,6 +815,11 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
     return config
+
+
+def in_chunks(x: Array) -> ocp.SaveArgs:
+    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 
 class Run:
@@ -977,7 +979,7 @@ class Run:
         self.events.flush()
         self.progress["wall_seconds"] = time.perf_counter() - self.started
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
             policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
             progress=ocp.args.JsonSave(self.progress),
         )

@@ -262,9 +262,8 @@ class Critics(nn.Module):
 
     def setup(self) -> None:
         self.history = History(self.args)
-        self.heads = nn.vmap(Critic, variable_axes={"params": 0}, split_rngs={"params": True})(
-            self.args
-        )
+        ensemble = nn.vmap(Critic, variable_axes={"params": 0}, split_rngs={"params": True})
+        self.heads = ensemble(self.args)
 
     def recall(self, window: Step) -> Array:  # (time - burn_in, B, features)
         return self.history(window, None, self.args.burn_in)[0]
@@ -359,6 +358,12 @@ class Agent(struct.PyTreeNode):
     temperature: TrainState
 
 
+def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
+    """One optimizer step on `loss(params)`, which moves no other model."""
+    grads, metrics = jax.grad(loss, has_aux=True)(model.params)
+    return model.apply_gradients(grads=grads), metrics
+
+
 def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent, Metrics]:
     """One step each for the critics, the actor, the temperature and the targets."""
     pi, q, frozen = agent.actor.apply_fn, agent.critics.apply_fn, jax.lax.stop_gradient
@@ -395,10 +400,9 @@ def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent,
     if args.autotune:
         goal = -args.target_entropy_scale * noise.shape[-1]
         goal = goal if args.target_entropy is None else args.target_entropy
-        grad, alpha_metrics = jax.grad(alpha_loss, has_aux=True)(
-            temperature.params["log_alpha"], entropy, goal
+        temperature, alpha_metrics = descend(
+            temperature, lambda params: alpha_loss(params["log_alpha"], entropy, goal)
         )
-        temperature = temperature.apply_gradients(grads={"log_alpha": grad})
         metrics |= alpha_metrics
 
     tau = jnp.where(critics.step % args.target_network_frequency == 0, args.tau, 0.0)
@@ -427,9 +431,8 @@ class Episodes(struct.PyTreeNode):
 def init_state(args: Args, obs_size: int, action_size: int) -> State:
     def create(apply: Callable | None, params: Params, lr: float, clip: float | None) -> TrainState:
         limit = optax.clip_by_global_norm(clip) if clip else optax.identity()
-        return TrainState.create(
-            apply_fn=apply, params=params, tx=optax.chain(limit, optax.adam(lr))
-        )
+        tx = optax.chain(limit, optax.adam(lr))
+        return TrainState.create(apply_fn=apply, params=params, tx=tx)
 
     actor_key, critic_key, learn_key, act_key = jax.random.split(jax.random.key(args.seed), 4)
     like = Step.start(jnp.zeros((args.num_envs, obs_size)), action_size)
@@ -459,15 +462,6 @@ def begin(
     return state.replace(buffer=state.buffer.add(step)), Episodes(env_state, step, memory)
 
 
-def act(args: Args, state: State, episodes: Episodes) -> tuple[Array, Array]:
-    """An exploring action in [-1, 1] for each env, and the actor's new memory."""
-    actor, key = state.agent.actor, jax.random.fold_in(state.act_key, state.steps)
-    policy, memory = actor.apply_fn(actor.params, episodes.step[None], episodes.memory)
-    action = policy.sample(jax.random.normal(key, policy.mean.shape))[0][0]
-    warming_up = state.steps * args.num_envs < args.learning_starts
-    return jnp.where(warming_up, jax.random.uniform(key, action.shape, minval=-1), action), memory
-
-
 def store(state: State, action: Array, outcome: Outcome) -> tuple[State, Step]:
     """Add what each env showed, and any new episode's start. Returns the step to act on next."""
     no = jnp.zeros_like(outcome.done)
@@ -483,10 +477,9 @@ def draw(args: Args, state: State, update_number: Array | int) -> tuple[Step, Ar
     batch_key, noise_key = jax.random.split(jax.random.fold_in(state.learn_key, update_number))
     window = state.buffer.sample(batch_key, args.batch_size, args.burn_in, args.sequence_length)
     like = window.prev_action[args.burn_in :]
+    noise = jax.random.normal(noise_key, (like.size,))
     # Drawn flat and fenced off, the noise is computed once, in SIMD, not again at each use.
-    window, noise = jax.lax.optimization_barrier(
-        (window, jax.random.normal(noise_key, (like.size,)))
-    )
+    window, noise = jax.lax.optimization_barrier((window, noise))
     return window, noise.reshape(like.shape)
 
 
@@ -503,6 +496,15 @@ def learn(args: Args, state: State, sums: Metrics) -> tuple[State, Metrics]:
     num_updates = jnp.where(learning & rollout_ends, args.gradient_steps or args.train_frequency, 0)
     agent, sums = jax.lax.fori_loop(0, num_updates, sample_and_update, (state.agent, sums))
     return state.replace(agent=agent), sums
+
+
+def act(args: Args, state: State, episodes: Episodes) -> tuple[Array, Array]:
+    """An exploring action in [-1, 1] for each env, and the actor's new memory."""
+    actor, key = state.agent.actor, jax.random.fold_in(state.act_key, state.steps)
+    policy, memory = actor.apply_fn(actor.params, episodes.step[None], episodes.memory)
+    action = policy.sample(jax.random.normal(key, policy.mean.shape))[0][0]
+    warming_up = state.steps * args.num_envs < args.learning_starts
+    return jnp.where(warming_up, jax.random.uniform(key, action.shape, minval=-1), action), memory
 
 
 @partial(jax.jit, static_argnames=("args", "envs"), donate_argnames="state")
@@ -572,6 +574,7 @@ FORMAT_VERSION = 1
 FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
     eval_episodes capture_video track wandb_project_name wandb_entity eval_env_id num_eval_envs"""
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
+NO_TIME_LIMIT = f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps"
 
 
 class BadInput(Exception):
@@ -816,24 +819,36 @@ def play(env: gym.Env, policy: Callable, seed: int, film: Path | None) -> float:
             total += float(reward)
             if terminated or truncated:
                 return total
-    print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
+    print(NO_TIME_LIMIT)
     return total
 
 
+class Games(struct.PyTreeNode):
+    """Evaluation episodes that are played side by side."""
+
+    env_state: Any
+    obs: Array
+    carry: tuple
+    playing: Array  # (envs,)
+    total: Array  # (envs,), of the rewards so far
+    steps: Any = 0
+
+
 @partial(jax.jit, static_argnames=("args", "envs"))
-def play_together(args: Args, envs: JaxEnvs, params: Params, seeds: Array, carry: tuple) -> Array:
-    """The return of one episode from each seed, in a pure-JAX env."""
+def play_together(args: Args, envs: JaxEnvs, params: Params, seeds: Array, carry: tuple) -> Games:
+    """One episode from each seed, in a pure-JAX env."""
 
-    def advance(loop: tuple) -> tuple:
-        env_state, obs, carry, t, playing, total = loop
-        action, carry = deterministic_action(Actor(args), params, obs, carry)
-        env_state, outcome = envs.step(env_state, action)
-        total += jnp.where(playing, outcome.reward, 0)
-        playing &= ~outcome.done & (t < (envs.env.limit or MAX_EVAL_STEPS))
-        return env_state, outcome.acting_obs, carry, t + 1, playing, total
+    def advance(games: Games) -> Games:
+        action, carry = deterministic_action(Actor(args), params, games.obs, games.carry)
+        env_state, outcome = envs.step(games.env_state, action)
+        total = games.total + jnp.where(games.playing, outcome.reward, 0)
+        playing = games.playing & ~outcome.done
+        return Games(env_state, outcome.acting_obs, carry, playing, total, games.steps + 1)
 
-    start: tuple = *envs.reset(seeds), carry, 1, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds))
-    return jax.lax.while_loop(lambda loop: loop[-2].any(), advance, start)[-1]
+    env_state, obs = envs.reset(seeds)
+    games = Games(env_state, obs, carry, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds)))
+    limit = envs.env.limit or MAX_EVAL_STEPS
+    return jax.lax.while_loop(lambda g: g.playing.any() & (g.steps < limit), advance, games)
 
 
 def open_evaluation(
@@ -854,7 +869,10 @@ def open_evaluation(
         returns = [play(env, policy, seed, film) for seed, film in zip_longest(in_turn, films)]
         while rest := seeds[len(returns) :][: args.num_eval_envs]:
             carry = blank_carry(args, spaces, len(rest))
-            returns += play_together(args, envs, params, np.array(rest), carry).tolist()
+            games = play_together(args, envs, params, np.array(rest), carry)
+            returns += games.total.tolist()
+            if games.playing.any():
+                print(NO_TIME_LIMIT)
         return returns
 
     return evaluate
@@ -941,6 +959,11 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
     ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
     require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
     return config
+
+
+def in_chunks(x: Array) -> ocp.SaveArgs:
+    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 
 class Run:
@@ -1100,7 +1123,7 @@ class Run:
         self.events.flush()
         self.progress["wall_seconds"] = time.perf_counter() - self.started
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state),
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
             policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
             progress=ocp.args.JsonSave(self.progress),
         )

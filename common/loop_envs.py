@@ -30,7 +30,9 @@ class Outcome(NamedTuple):
         return self.terminated | self.truncated
 
 
-class Episode(NamedTuple):
+class Simulation(NamedTuple):
+    """One copy of a pure env, part of the way through an episode."""
+
     env_state: Any
     key: Array
     length: Array
@@ -44,30 +46,30 @@ class JaxEnvs:
         self.reset = jax.jit(jax.vmap(self.start))
         self.step = jax.vmap(self.advance)
 
-    def start(self, seed: Array) -> tuple[Episode, Array]:
-        episode, obs = self.begin(jax.random.PRNGKey(seed))
+    def start(self, seed: Array) -> tuple[Simulation, Array]:
+        sim, obs = self.begin(jax.random.PRNGKey(seed))
         # The state takes the types that a step gives it, or the caller's loop would compile twice.
-        later, _ = self.advance(episode, jnp.zeros(gym.spaces.flatdim(self.env.action_space)))
-        return jax.tree.map(partial(jnp.where, True), episode, later), obs
+        later, _ = self.advance(sim, jnp.zeros(gym.spaces.flatdim(self.env.action_space)))
+        return jax.tree.map(partial(jnp.where, True), sim, later), obs
 
-    def begin(self, key: Array) -> tuple[Episode, Array]:
+    def begin(self, key: Array) -> tuple[Simulation, Array]:
         reset_key, key = jax.random.split(key)
         env_state, obs = self.env.reset(reset_key)
-        return Episode(env_state, key, jnp.int32(0)), flatten(self.env.observation_space, obs)
+        return Simulation(env_state, key, jnp.int32(0)), flatten(self.env.observation_space, obs)
 
-    def advance(self, episode: Episode, action: Array) -> tuple[Episode, Outcome]:
-        step_key, key = jax.random.split(episode.key)
+    def advance(self, sim: Simulation, action: Array) -> tuple[Simulation, Outcome]:
+        step_key, key = jax.random.split(sim.key)
         env_state, obs, reward, terminated, truncated = self.env.step(
-            step_key, episode.env_state, self.to_env(action)
+            step_key, sim.env_state, self.to_env(action)
         )
-        episode = Episode(env_state, key, episode.length + 1)
+        sim = Simulation(env_state, key, sim.length + 1)
         obs = flatten(self.env.observation_space, obs)
         terminated = jnp.bool(terminated).reshape(())
-        truncated = jnp.bool(truncated).reshape(()) | (episode.length >= (self.env.limit or np.inf))
+        truncated = jnp.bool(truncated).reshape(()) | (sim.length >= (self.env.limit or np.inf))
         choose = partial(jnp.where, terminated | truncated)
-        episode, acting_obs = jax.tree.map(choose, self.begin(key), (episode, obs))
+        sim, acting_obs = jax.tree.map(choose, self.begin(key), (sim, obs))
         reward = jnp.float32(reward).reshape(())
-        return episode, Outcome(obs, reward, terminated, truncated, acting_obs)
+        return sim, Outcome(obs, reward, terminated, truncated, acting_obs)
 
 
 def flatten(space: gym.Space, obs: Any) -> Array:

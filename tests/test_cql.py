@@ -224,6 +224,11 @@ def test_a_mean_over_pieces_is_the_mean_over_all_rows(rows):
     assert cql.mean_over_pieces(jnp.mean, x, 4) == approx(float(x.mean()))
 
 
+@pytest.mark.parametrize(("rows", "size"), [(256, 32), (100, 25), (8, 8), (251, 251), (74, 37)])
+def test_a_piece_divides_the_batch_and_is_never_tiny(rows, size):
+    assert cql.piece_size(rows, 32) == size
+
+
 def test_uniform_proposals_cover_both_signs_and_each_update_draws_afresh():
     args = arguments(cql_n_actions=100)
     _, noise = cql.draw(args, start(), DATA)

@@ -346,3 +346,13 @@ def test_a_run_from_a_newer_format_is_refused(finished, capsys):
     config = json.loads(Path("run/config.json").read_text())
     Path("run/config.json").write_text(json.dumps(config | {"format_version": 99}))
     assert "newer script" in refusal(sac, RUN, capsys)
+
+
+@pytest.mark.parametrize(("rows", "chunks"), [(1_000_000, 2), (999_983, 1)])
+def test_a_large_buffer_is_saved_whole_in_a_few_chunks_even_if_its_size_is_prime(rows, chunks):
+    cli(sac, f"{RUN} --buffer-size {rows}")
+    obs = sac.ocp.StandardCheckpointer().metadata(Path("run/checkpoints/400/state").resolve())
+    storage = obs.item_metadata.tree["buffer"]["data"]["obs"].storage
+    assert storage.chunk_shape == (rows // chunks, 1, 3)
+    cli(sac, f"{RUN} --buffer-size {rows} --total-timesteps 500")
+    assert_whole(500)

@@ -1,5 +1,7 @@
 """Recurrent SAC's memory, windows, masks and loop."""
 
+import shlex
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -342,3 +344,14 @@ def test_a_pure_env_is_filmed():
 )
 def test_bad_input_is_one_line(flags, cause, capsys):
     assert cause in refusal(rnn, flags, capsys)
+
+
+def test_a_pure_env_with_no_time_limit_cannot_hang_an_evaluation(capsys):
+    endless = """--env-id toy_jax_envs:Functional-v0 --env-kwargs '{"max_episode_steps": -1}'"""
+    args = rnn.tyro.cli(rnn.Args, args=shlex.split(f"{FLAGS} {endless} --eval-episodes 2"))
+    actor = jax.jit(partial(rnn.init_state, args, 2, 1))().agent.actor
+    with ExitStack() as stack:
+        evaluate = rnn.open_evaluation(args, stack, args.env_id, rnn.open_envs(args, stack)[1])
+        # With no weights it always acts in the middle of the bounds, which ends no episode.
+        assert evaluate(jax.tree.map(jnp.zeros_like, actor.params), []) == [10_000, 10_000]
+    assert "no time limit" in capsys.readouterr().out
