@@ -243,8 +243,8 @@ def next_value(next_q: Array, next_log_prob: Array, alpha: Array | float) -> Arr
     return jnp.take_along_axis(q - alpha * next_log_prob, best, axis=-1).squeeze(-1)
 
 
-def td_target(reward: Array, terminated: Array, next_value: Array, gamma: float) -> Array:
-    return reward + gamma * jnp.where(terminated, 0.0, next_value)
+def td_target(reward: Array, terminated: Array, value: Array, gamma: float) -> Array:
+    return reward + gamma * jnp.where(terminated, 0.0, value)
 
 
 def ood_logits(args: Args, q: Array, log_density: Array) -> Array:
@@ -276,7 +276,7 @@ def alpha_prime(log_alpha_prime: Array) -> Array:
 def actor_loss(merit: Array, log_prob: Array, alpha: Array) -> tuple[Array, Metrics]:
     """SAC's, where merit (B,) is min Q; while cloning, it is log π of the data's action."""
     loss = (alpha * log_prob - merit).mean()
-    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}
+    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}  # it tunes alpha
 
 
 def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
@@ -327,8 +327,11 @@ def per_critic(tag: str, values: Array) -> Metrics:
 def critic_loss(
     args: Args, q_fn: Callable, log_alpha_prime: Array, params: Params, batch: CriticBatch
 ) -> tuple[Array, Metrics]:
-    """Bellman error plus the conservative penalty, summed over the critics."""
-    if args.use_cql and args.cql_gradient_samples:
+    """Bellman error plus the conservative penalty, summed over the critics.
+
+    On a CPU it gets a piece of the batch at a time, so each term must be a mean over rows.
+    """
+    if args.use_cql and args.cql_gradient_samples:  # q has no gradient here; ood has logsumexp's
         q, q_data, ood = sampled_values(args, q_fn, params, batch)
     else:
         q = q_fn(params, batch.obs, batch.actions)  # (critics, B, 1 + 3n)
@@ -351,9 +354,9 @@ def critic_loss(
 
 
 def piece_size(rows: int, best: int) -> int:
-    """The divisor of `rows` nearest to what fits a CPU's cache. A GPU takes all rows at once."""
-    divisors = [size for size in range(1, rows + 1) if rows % size == 0]
-    nearest = min(divisors, key=lambda size: max(size / best, best / size))
+    """The divisor of `rows` nearest to `best`, which suits a CPU's cache. A GPU takes them all."""
+    divisors = [size for size in range(best // 4 + 1, rows) if rows % size == 0]
+    nearest = min([*divisors, rows], key=lambda size: max(size / best, best / size))
     return nearest if jax.default_backend() == "cpu" else rows
 
 
@@ -424,8 +427,8 @@ def update(args: Args, state: State, batch: Transition, noise: Noise) -> tuple[S
     gradient = jax.grad(partial(critic_loss, args, q, log_alpha_prime), has_aux=True)
     actions, log_density = propose(args, batch, policy, next_policy, noise)
     critic_batch = CriticBatch(batch.obs, y, actions, log_density, noise.offset)
-    rows = 32 if args.use_cql and not args.cql_gradient_samples else 128  # the fastest on a CPU
-    grads, metrics = mean_over_pieces(partial(gradient, state.critics.params), critic_batch, rows)
+    best = 32 if args.use_cql and not args.cql_gradient_samples else 128  # rows in a piece
+    grads, metrics = mean_over_pieces(partial(gradient, state.critics.params), critic_batch, best)
     critics = state.critics.apply_gradients(grads=grads)
 
     def actor_objective(params: Params) -> tuple[Array, Metrics]:
@@ -528,14 +531,14 @@ def train(args: Args) -> None:
             state, sums = jax.block_until_ready(learn(args, state, sums, data, count))
             run.advance(count)
 
-            policy = {"actor": state.actor.params, **dataset.scaling}
+            saved = {"actor": state.actor.params, **dataset.scaling}
             if run.log_due:
                 run.log_progress(means(sums) | {"charts/learning_rate": args.policy_lr})
                 sums = zeros
             if run.eval_due:
-                evaluate_offline(run, env, dataset, policy)
+                evaluate_offline(run, env, dataset, saved)
             if run.save_due:
-                run.save(state, policy)
+                run.save(state, policy=saved)
         run.finish()
 
 
@@ -1033,7 +1036,7 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
 
 
 def in_chunks(x: Array) -> ocp.SaveArgs:
-    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
     return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 

@@ -186,7 +186,10 @@ def value_loss(value: Array, old_value: Array, target: Array, clip_coef: float) 
 
 
 def total_loss(args: Args, log_probs: Array, value: Array, batch: Batch) -> tuple[Array, Metrics]:
-    """The paper's equation 9, from the network's outputs (B, actions) and (B,)."""
+    """The paper's equation 9, from the network's outputs (B, actions) and (B,).
+
+    On a CPU it gets a piece of the minibatch at a time, so each term must be a mean over rows.
+    """
     log_prob = jnp.take_along_axis(log_probs, batch.action[:, None], axis=1).squeeze(1)
     actor, metrics = policy_loss(log_prob - batch.log_prob, batch.advantage, args.clip_coef)
     value_clip = args.clip_coef if args.clip_vloss else math.inf
@@ -198,7 +201,7 @@ def total_loss(args: Args, log_probs: Array, value: Array, batch: Batch) -> tupl
 
 
 class State(struct.PyTreeNode):
-    """All that a checkpoint holds, beside the step. That sets the learning rate and the seeds."""
+    """All that a checkpoint holds. The learning rate and the seeds follow from the run's step."""
 
     params: Params
     opt_state: Any
@@ -279,8 +282,8 @@ def apply_gradient(args: Args, state: State, grads: Params, lr: float) -> tuple[
 
 
 def pieces_of(args: Args, batch: Batch, rows: np.ndarray) -> Iterator[Batch]:
-    """A minibatch, in pieces of 32 on a CPU: they fit its cache, which halves the time."""
-    advantage = batch.advantage.copy()
+    """A minibatch, its advantages standardised, in pieces that fit a CPU's cache: twice as fast."""
+    advantage = batch.advantage
     if args.norm_adv:
         advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std(ddof=1) + 1e-8)
     size = 32 if jax.default_backend() == "cpu" else len(rows)
@@ -530,7 +533,7 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
 
 
 def in_chunks(x: Array) -> ocp.SaveArgs:
-    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
     return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 

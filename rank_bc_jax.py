@@ -314,24 +314,17 @@ def rewards_to_rank_by(args: Args, dataset: "Dataset") -> tuple[np.ndarray, list
     return dataset.reward, []
 
 
-class State(struct.PyTreeNode):
-    """All that a checkpoint holds."""
-
-    actor: TrainState
-    key: Array  # folded with the number of the update
-
-
 def piece_size(rows: int, best: int) -> int:
-    """The divisor of `rows` nearest to what fits a CPU's cache. A GPU takes all rows at once."""
-    divisors = [size for size in range(1, rows + 1) if rows % size == 0]
-    nearest = min(divisors, key=lambda size: max(size / best, best / size))
+    """The divisor of `rows` nearest to `best`, which suits a CPU's cache. A GPU takes them all."""
+    divisors = [size for size in range(best // 4 + 1, rows) if rows % size == 0]
+    nearest = min([*divisors, rows], key=lambda size: max(size / best, best / size))
     return nearest if jax.default_backend() == "cpu" else rows
 
 
 def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) -> Array:
     """d for segments given as rows (B, steps), worked out piece by piece."""
     batch_size, steps = rows.shape
-    size = piece_size(batch_size, max(3200 // steps, 1))
+    size = piece_size(batch_size, max(3200 // steps, 1))  # about 3,200 steps in a piece
 
     def piece(inputs: tuple[Array, Array, Array]) -> Array:
         rows, mask, key = inputs
@@ -340,6 +333,13 @@ def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) ->
 
     rows, mask = rows.reshape(-1, size, steps), mask.reshape(-1, size, steps)
     return jax.lax.map(piece, (rows, mask, jax.random.split(key, len(rows)))).ravel()
+
+
+class State(struct.PyTreeNode):
+    """All that a checkpoint holds."""
+
+    actor: TrainState
+    key: Array  # folded with the number of the update
 
 
 class Batch(struct.PyTreeNode):
@@ -364,7 +364,7 @@ def update(args: Args, state: State, data: Data, batch: Batch) -> tuple[State, M
 
 
 def learning_rate(args: Args) -> optax.Schedule:
-    floor = 0.0 if args.cosine_decay else 1.0
+    floor = 0.0 if args.cosine_decay else 1.0  # 1 is a constant rate
     return optax.cosine_decay_schedule(args.policy_lr, args.total_updates, alpha=floor)
 
 
@@ -419,15 +419,15 @@ def train(args: Args) -> None:
             state, sums = jax.block_until_ready(learn(args, state, sums, data, count))
             run.advance(count)
 
-            policy = {"actor": state.actor.params, **dataset.scaling}
+            saved = {"actor": state.actor.params, **dataset.scaling}
             if run.log_due:
                 lr = float(learning_rate(args)(run.step))
                 run.log_progress(means(sums) | {"charts/learning_rate": lr})
                 sums = zeros
             if run.eval_due:
-                evaluate_offline(run, env, dataset, policy)
+                evaluate_offline(run, env, dataset, saved)
             if run.save_due:
-                run.save(state, policy)
+                run.save(state, policy=saved)
         run.finish()
 
 
@@ -999,7 +999,7 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
 
 
 def in_chunks(x: Array) -> ocp.SaveArgs:
-    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
     return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 

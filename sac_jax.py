@@ -278,7 +278,7 @@ def critic_loss(q: Array, target: Array) -> tuple[Array, Metrics]:  # (critics, 
 def actor_loss(q: Array, log_prob: Array, alpha: Array | float) -> tuple[Array, Metrics]:
     """Minus the soft value of the policy's own actions, with q (critics, B) and log_prob (B,)."""
     loss = (alpha * log_prob - q.min(axis=0)).mean()
-    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}
+    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}  # it tunes alpha
 
 
 def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
@@ -818,7 +818,7 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
 
 
 def in_chunks(x: Array) -> ocp.SaveArgs:
-    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
     return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 

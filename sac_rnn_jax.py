@@ -342,7 +342,8 @@ def actor_loss(
 ) -> tuple[Array, Metrics]:
     """Minus the soft value of the policy's own actions, with q (critics, T, B)."""
     loss = masked_mean(alpha * log_prob - q.min(axis=0), mask)
-    return loss, {"losses/actor_loss": loss}
+    entropy = -masked_mean(log_prob, mask)  # it tunes alpha
+    return loss, {"losses/actor_loss": loss, "losses/entropy": entropy}
 
 
 def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
@@ -372,7 +373,7 @@ def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent,
     after = window[args.burn_in + 1 :]
     mask = loss_mask(window.first[args.burn_in :], args.mask)
 
-    def objective(actor_params: Params, critic_params: Params) -> tuple[Array, tuple]:
+    def objective(actor_params: Params, critic_params: Params) -> tuple[Array, Metrics]:
         """Both losses. Through `frozen`, each reaches only its own network's parameters."""
         action, log_prob = pi(actor_params, window, burn_in=args.burn_in)[0].sample(noise)
         target_features = q(agent.target_params, window, method="recall")
@@ -385,19 +386,17 @@ def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent,
 
         policy_q = q(frozen(critic_params), frozen(features), action[:-1])
         actor_term, actor_metrics = actor_loss(policy_q, log_prob[:-1], alpha, mask)
-        entropy = -masked_mean(log_prob[:-1], mask)
-        return critic_term + actor_term, (critic_metrics | actor_metrics, entropy)
+        return critic_term + actor_term, critic_metrics | actor_metrics
 
     gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
-    (actor_grads, critic_grads), (metrics, entropy) = gradient(
-        agent.actor.params, agent.critics.params
-    )
+    (actor_grads, critic_grads), metrics = gradient(agent.actor.params, agent.critics.params)
     actor = agent.actor.apply_gradients(grads=actor_grads)
     critics = agent.critics.apply_gradients(grads=critic_grads)
-    metrics |= {"losses/alpha": jnp.asarray(alpha), "losses/entropy": entropy}
+    metrics |= {"losses/alpha": jnp.asarray(alpha)}
 
     temperature = agent.temperature
     if args.autotune:
+        entropy = metrics["losses/entropy"]
         goal = -args.target_entropy_scale * noise.shape[-1]
         goal = goal if args.target_entropy is None else args.target_entropy
         temperature, alpha_metrics = descend(
@@ -438,7 +437,7 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     like = Step.start(jnp.zeros((args.num_envs, obs_size)), action_size)
     actor, critics = Actor(args), Critics(args)
     actor_params = actor.init(actor_key, like[None])
-    # One step is shorter than a burn-in, so this goes round `recall`.
+    # `recall` would drop this single step as burn-in, so `history` is called directly.
     critic_params = critics.init(
         critic_key, method=lambda q: q(q.history(like[None], None, 0)[0], like.prev_action[None])
     )
@@ -518,7 +517,7 @@ def act_and_learn(
 ) -> tuple[State, Episodes, Metrics, Outcome]:
     """`count` steps of the vector env with their updates, in one call to the device."""
 
-    def agent_step(t: Array, carry: tuple) -> tuple:
+    def step_once(t: Array, carry: tuple) -> tuple:
         state, episodes, sums, outcomes = carry
         action, memory = act(args, state, episodes)
         env_state, outcome = envs.step(episodes.env_state, action)
@@ -529,7 +528,7 @@ def act_and_learn(
 
     _, like = jax.eval_shape(envs.step, episodes.env_state, episodes.step.prev_action)
     outcomes = jax.tree.map(lambda x: jnp.zeros((MAX_STEPS_PER_CALL, *x.shape), x.dtype), like)
-    return jax.lax.fori_loop(0, count, agent_step, (state, episodes, sums, outcomes))
+    return jax.lax.fori_loop(0, count, step_once, (state, episodes, sums, outcomes))
 
 
 def train(args: Args) -> None:
@@ -545,14 +544,14 @@ def train(args: Args) -> None:
         seeds = np.random.default_rng([args.seed, run.step]).integers(2**31, size=args.num_envs)
         state, episodes = begin(args, state, *envs.reset(seeds), spaces.sizes[1])
         sums = zeros = zero_sums(lambda s: update(args, s.agent, *draw(args, s, 0)), state)
-        scores = Scores(run)
+        returns = Returns(run)
 
         while run.step < args.total_timesteps:
             count = steps_until_due(args, run)
             state, episodes, sums, outcomes = act_and_learn(
                 args, envs, state, episodes, sums, count
             )
-            scores.add(outcomes, count)
+            returns.add(outcomes, count)
             run.advance(count * args.num_envs, timed=run.step >= args.learning_starts)
 
             if run.log_due:
@@ -742,7 +741,7 @@ def open_envs(args: Args, stack: ExitStack) -> tuple[JaxEnvs | HostEnvs, Spaces]
 
 
 def steps_until_due(args: Args, run: "Run") -> int:
-    """Steps of the vector env until the host has work. At most a second's: a signal waits."""
+    """Steps of the vector env until the host has work: at most a second's, to hear a signal."""
     intervals = args.log_interval, args.eval_interval, args.checkpoint_interval
     gaps = [interval - run.step % interval for interval in intervals if interval]
     gaps += [end - run.step for end in (args.learning_starts, run.total) if end > run.step]
@@ -750,7 +749,7 @@ def steps_until_due(args: Args, run: "Run") -> int:
     return min(math.ceil(min(gaps) / args.num_envs), MAX_STEPS_PER_CALL)
 
 
-class Scores:
+class Returns:
     """Adds up the rewards of the training episodes, and logs each episode that ends."""
 
     def __init__(self, run: "Run") -> None:
@@ -823,7 +822,7 @@ def play(env: gym.Env, policy: Callable, seed: int, film: Path | None) -> float:
     return total
 
 
-class Games(struct.PyTreeNode):
+class Evaluation(struct.PyTreeNode):
     """Evaluation episodes that are played side by side."""
 
     env_state: Any
@@ -835,20 +834,22 @@ class Games(struct.PyTreeNode):
 
 
 @partial(jax.jit, static_argnames=("args", "envs"))
-def play_together(args: Args, envs: JaxEnvs, params: Params, seeds: Array, carry: tuple) -> Games:
+def play_together(
+    args: Args, envs: JaxEnvs, params: Params, seeds: Array, carry: tuple
+) -> Evaluation:
     """One episode from each seed, in a pure-JAX env."""
 
-    def advance(games: Games) -> Games:
-        action, carry = deterministic_action(Actor(args), params, games.obs, games.carry)
-        env_state, outcome = envs.step(games.env_state, action)
-        total = games.total + jnp.where(games.playing, outcome.reward, 0)
-        playing = games.playing & ~outcome.done
-        return Games(env_state, outcome.acting_obs, carry, playing, total, games.steps + 1)
+    def advance(ongoing: Evaluation) -> Evaluation:
+        action, carry = deterministic_action(Actor(args), params, ongoing.obs, ongoing.carry)
+        env_state, outcome = envs.step(ongoing.env_state, action)
+        total = ongoing.total + jnp.where(ongoing.playing, outcome.reward, 0)
+        playing = ongoing.playing & ~outcome.done
+        return Evaluation(env_state, outcome.acting_obs, carry, playing, total, ongoing.steps + 1)
 
     env_state, obs = envs.reset(seeds)
-    games = Games(env_state, obs, carry, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds)))
+    ongoing = Evaluation(env_state, obs, carry, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds)))
     limit = envs.env.limit or MAX_EVAL_STEPS
-    return jax.lax.while_loop(lambda g: g.playing.any() & (g.steps < limit), advance, games)
+    return jax.lax.while_loop(lambda e: e.playing.any() & (e.steps < limit), advance, ongoing)
 
 
 def open_evaluation(
@@ -869,9 +870,9 @@ def open_evaluation(
         returns = [play(env, policy, seed, film) for seed, film in zip_longest(in_turn, films)]
         while rest := seeds[len(returns) :][: args.num_eval_envs]:
             carry = blank_carry(args, spaces, len(rest))
-            games = play_together(args, envs, params, np.array(rest), carry)
-            returns += games.total.tolist()
-            if games.playing.any():
+            played = play_together(args, envs, params, np.array(rest), carry)
+            returns += played.total.tolist()
+            if played.playing.any():
                 print(NO_TIME_LIMIT)
         return returns
 
@@ -962,7 +963,7 @@ def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, fa
 
 
 def in_chunks(x: Array) -> ocp.SaveArgs:
-    """A large array saves several times faster in chunks. Orbax needs them to divide its rows."""
+    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
     return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
 

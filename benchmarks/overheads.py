@@ -1,4 +1,4 @@
-"""Time all that a user waits for apart from training, each beside the least that it could take.
+"""Time all that a user waits for apart from training, each beside a yardstick.
 
     python benchmarks/overheads.py start-up buffer
 
@@ -103,7 +103,10 @@ def at_length(times: list[float], total: int, interval: int) -> float:
 
 
 def chores() -> Iterator[Row]:
-    """Logs, evaluations and checkpoints, timed in a short run and counted for a default one."""
+    """Logs, evaluations and checkpoints, timed in a short run and counted for a default one.
+
+    Buffers are nearly empty and policies untrained, so late saves and Atari games take longer.
+    """
     for script, flags in SHORT_RUNS.items():
         module, steps = importlib.import_module(script), flags[total_flag(script)]
         halves = dict.fromkeys(INTERVALS.values(), steps // 2)

@@ -13,7 +13,7 @@ preset_quick() {
   row sac_jax Pendulum-v1 10000 "1 2" --learning-starts 1000 --eval-interval 2000
   row sac_rnn_jax $PENDULUM 20000 "1 2" --eval-interval 4000
   row ppo_atari_jax BreakoutNoFrameskip-v4 8192 "1 2" --eval-interval 4096 --eval-episodes 2
-  row cql_jax Pendulum-v1 1500 "1 2" --cql-gradient-samples 2 --eval-interval 500
+  row cql_jax Pendulum-v1 1500 "1 2" --eval-interval 500
   row rank_bc_jax Pendulum-v1 1500 "1 2" --steps-per-segment 10 --eval-interval 500
 }
 
@@ -47,7 +47,7 @@ preset_full() {
   dataset_steps=1000000
   for env in HalfCheetah-v4 Hopper-v4 Walker2d-v4; do
     row sac_jax $env 1000000 "1 2 3"
-    row cql_jax $env 1000000 "1 2 3" --cql-gradient-samples 2
+    row cql_jax $env 1000000 "1 2 3"
     row rank_bc_jax $env 1000000 "1 2 3" --eval-interval 20000
   done
   row sac_rnn_jax $PENDULUM 50000 "1 2 3"

@@ -34,6 +34,11 @@ class Case(NamedTuple):
     steps: int
     peers: tuple[str, ...] = ()
 
+    @property
+    def trained(self) -> int:
+        """All the steps that come with updates, timed or not."""
+        return self.warm_up + self.steps - self.settings.get("learning_starts", 0)
+
 
 SAC = {"env_id": "HalfCheetah-v4", "learning_starts": 320}
 OFFLINE = {"dataset": "halfcheetah.npz"}
@@ -171,14 +176,14 @@ def time_script(case: Case, folder: Path) -> Timing:
     }
     _, seconds, gigabytes = execute(script_command(case.script, flags), folder)
     rate = json.loads(Path(run_dir, "result.json").read_text())["sps"]
-    return Timing(rate, seconds - case.steps / rate, gigabytes)
+    return Timing(rate, seconds - case.trained / rate, gigabytes)
 
 
 def time_peer(case: Case, name: str, command: list[str], folder: Path) -> Timing:
     arguments = [case.script, name, json.dumps(case.settings), str(case.warm_up), str(case.steps)]
     output, seconds, gigabytes = execute(command + arguments, folder)
     rate = float(output.split()[-1])
-    return Timing(rate, seconds - case.steps / rate, gigabytes)
+    return Timing(rate, seconds - case.trained / rate, gigabytes)
 
 
 def table_row(case: str, name: str, timings: list[Timing], ours: list[Timing]) -> str:

@@ -224,7 +224,7 @@ def test_a_mean_over_pieces_is_the_mean_over_all_rows(rows):
     assert cql.mean_over_pieces(jnp.mean, x, 4) == approx(float(x.mean()))
 
 
-@pytest.mark.parametrize(("rows", "size"), [(256, 32), (100, 25), (8, 8), (251, 251), (74, 37)])
+@pytest.mark.parametrize(("rows", "size"), [(256, 32), (100, 25), (8, 8), (1031, 1031), (74, 37)])
 def test_a_piece_divides_the_batch_and_is_never_tiny(rows, size):
     assert cql.piece_size(rows, 32) == size
 
