@@ -147,7 +147,7 @@ def write_datasets(folder: Path, rows: int = 100_000) -> None:
 def script_command(script: str, settings: dict[str, Any]) -> list[str]:
     command = [sys.executable, str(ROOT / f"{script}.py")]
     for name, value in settings.items():
-        words = [] if value is True else np.ravel(value)
+        words: list = [] if value is True else np.ravel(value).tolist()
         command += [f"--{name.replace('_', '-')}", *map(str, words)]
     return command
 
