@@ -569,6 +569,13 @@ def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool
         require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
 
 
+def require_default(args: Args, names: str, unless: bool, needs: str) -> None:
+    """Refuse a flag that would have no effect."""
+    for name in names.split():
+        unset = getattr(args, name) == getattr(Args, name)
+        require(unless or unset, f"--{name.replace('_', '-')} needs {needs}")
+
+
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
@@ -602,6 +609,8 @@ def check_args(args: Args) -> None:
     ordered = (-math.inf if low is None else low) < (math.inf if high is None else high)
     require(ordered, "--cql-clip-diff-min must be below --cql-clip-diff-max")
     require(args.use_cql or not args.cql_lagrange, "--cql-lagrange excludes --no-use-cql")
+    require_default(args, "cql_target_action_gap", args.cql_lagrange, "--cql-lagrange")
+    require_default(args, "target_entropy", args.autotune, "--autotune")
 
 
 @dataclasses.dataclass

@@ -500,6 +500,13 @@ def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool
         require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
 
 
+def require_default(args: Args, names: str, unless: bool, needs: str) -> None:
+    """Refuse a flag that would have no effect."""
+    for name in names.split():
+        unset = getattr(args, name) == getattr(Args, name)
+        require(unless or unset, f"--{name.replace('_', '-')} needs {needs}")
+
+
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
@@ -537,14 +544,10 @@ def check_args(args: Args) -> None:
         not args.episodes_per_rollout or args.train_frequency == args.num_envs == 1,
         "--episodes-per-rollout excludes --train-frequency and --num-envs: drop one or the other",
     )
-    for names, applies, needs in (
-        ("sde_sample_freq use_sde_at_warmup log_std_init", args.use_sde, "--use-sde"),
-        ("initial_alpha target_entropy", args.autotune, "--autotune"),
-        ("alpha", not args.autotune, "--no-autotune"),
-    ):
-        for name in names.split():
-            unset = getattr(args, name) == getattr(Args, name)
-            require(applies or unset, f"--{name.replace('_', '-')} needs {needs}")
+    noise = "sde_sample_freq use_sde_at_warmup log_std_init"
+    require_default(args, noise, args.use_sde, "--use-sde")
+    require_default(args, "initial_alpha target_entropy", args.autotune, "--autotune")
+    require_default(args, "alpha", not args.autotune, "--no-autotune")
     if args.total_timesteps <= args.learning_starts:
         print("Nothing will be learned: --total-timesteps is within --learning-starts")
     if args.save_dataset:

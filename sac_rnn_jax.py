@@ -592,6 +592,13 @@ def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool
         require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
 
 
+def require_default(args: Args, names: str, unless: bool, needs: str) -> None:
+    """Refuse a flag that would have no effect."""
+    for name in names.split():
+        unset = getattr(args, name) == getattr(Args, name)
+        require(unless or unset, f"--{name.replace('_', '-')} needs {needs}")
+
+
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
@@ -624,14 +631,11 @@ def check_args(args: Args) -> None:
     require(
         args.buffer_size >= least, f"--buffer-size must hold a window per env: at least {least}"
     )
-    for names, applies, needs in (
-        ("initial_alpha target_entropy target_entropy_scale", args.autotune, "--autotune"),
-        ("target_entropy_scale", args.target_entropy is None, "no --target-entropy"),
-        ("alpha", not args.autotune, "--no-autotune"),
-    ):
-        for name in names.split():
-            unset = getattr(args, name) == getattr(Args, name)
-            require(applies or unset, f"--{name.replace('_', '-')} needs {needs}")
+    tuning = "initial_alpha target_entropy target_entropy_scale"
+    require_default(args, tuning, args.autotune, "--autotune")
+    default_goal = args.target_entropy is None
+    require_default(args, "target_entropy_scale", default_goal, "no --target-entropy")
+    require_default(args, "alpha", not args.autotune, "--no-autotune")
     if args.total_timesteps <= args.learning_starts:
         print("Nothing will be learned: --total-timesteps is within --learning-starts")
 

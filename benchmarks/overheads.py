@@ -24,7 +24,7 @@ from unittest import mock
 import jax
 import numpy as np
 import tyro
-from speed import OFFLINE, ROOT, execute, script_command, write_datasets
+from speed import OFFLINE, ROOT, execute, script_command, total_flag, write_datasets
 
 import sac_jax
 
@@ -62,16 +62,12 @@ def seconds(job: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def total_flag(script: str) -> str:
-    return next(name for name in SHORT_RUNS[script] if name.startswith("total_"))
-
-
 def start_up() -> Iterator[Row]:
     """From launch to exit, in fresh processes."""
     imports = "import flax.linen, gymnasium, jax, optax, orbax.checkpoint, tyro"
     floor = "importing the libraries", execute([sys.executable, "-c", imports], Path())[1]
     for script, flags in SHORT_RUNS.items():
-        shortest = flags | {total_flag(script): 1, "eval_episodes": 0}
+        shortest = flags | {total_flag(flags): 1, "eval_episodes": 0}
         for what, settings in (("--help", {"help": True}), ("the shortest run", shortest)):
             _, taken, _ = execute(script_command(script, settings), Path())
             yield Row(f"{script}, {what}", taken, *floor)
@@ -108,10 +104,10 @@ def chores() -> Iterator[Row]:
     Buffers are nearly empty and policies untrained, so late saves and Atari games take longer.
     """
     for script, flags in SHORT_RUNS.items():
-        module, steps = importlib.import_module(script), flags[total_flag(script)]
+        module, steps = importlib.import_module(script), flags[total_flag(flags)]
         halves = dict.fromkeys(INTERVALS.values(), steps // 2)
         spent = chore_seconds(module, module.Args(**flags, **halves, run_dir=f"chores/{script}"))
-        total = getattr(module.Args, total_flag(script))
+        total = getattr(module.Args, total_flag(flags))
         logs, evaluations, checkpoints = (
             at_length(spent[chore], total, getattr(module.Args, interval))
             for chore, interval in INTERVALS.items()

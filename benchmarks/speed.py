@@ -144,6 +144,10 @@ def write_datasets(folder: Path, rows: int = 100_000) -> None:
     synthetic_labels.main(folder / "halfcheetah.npz", str(folder / "halfcheetah"))
 
 
+def total_flag(settings: dict[str, Any]) -> str:
+    return "total_updates" if "dataset" in settings else "total_timesteps"
+
+
 def script_command(script: str, settings: dict[str, Any]) -> list[str]:
     command = [sys.executable, str(ROOT / f"{script}.py")]
     for name, value in settings.items():
@@ -168,9 +172,8 @@ def execute(command: list[str], folder: Path) -> tuple[str, float, float]:
 
 def time_script(case: Case, folder: Path) -> Timing:
     run_dir = tempfile.mkdtemp(dir=folder)
-    total = "total_updates" if "dataset" in case.settings else "total_timesteps"
     flags = case.settings | {
-        total: case.warm_up + case.steps,
+        total_flag(case.settings): case.warm_up + case.steps,
         "eval_episodes": 0,
         "run_dir": run_dir,
     }

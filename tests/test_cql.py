@@ -295,6 +295,8 @@ def test_a_killed_run_ends_bit_for_bit_like_one_that_was_not(capsys):
         ("--cql-gradient-samples -1", "--cql-gradient-samples"),
         ("--cql-clip-diff-min 2 --cql-clip-diff-max 1", "below"),
         ("--cql-lagrange --no-use-cql", "excludes"),
+        ("--cql-target-action-gap 0.8", "--cql-target-action-gap needs --cql-lagrange"),
+        ("--no-autotune --target-entropy -2", "--target-entropy needs --autotune"),
         ("--reward-scale nan", "--reward-scale"),
         ("--critic-hidden-sizes 0", "--critic-hidden-sizes"),
         ("--env-id Hopper-v4", "sac_jax.py --env-id Hopper-v4 --save-dataset"),

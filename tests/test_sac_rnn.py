@@ -18,6 +18,7 @@ from helpers import (
     curve,
     identical,
     kill_after_a_checkpoint,
+    play,
     refusal,
     result,
     saved_state,
@@ -262,13 +263,15 @@ def test_every_episode_is_logged_at_its_own_step_and_intervals_change_no_number(
     assert min(last_end) > 600 - 4 * 4
 
 
-def play(env, policy, seed):
-    (obs, _), carry, total, done = env.reset(seed=seed), None, 0.0, False
-    while not done:
+def with_its_carry(policy):
+    carry = None
+
+    def act(obs):
+        nonlocal carry
         action, carry = policy(obs, carry)
-        obs, reward, terminated, truncated, _ = env.step(action)
-        total, done = total + float(reward), terminated or truncated
-    return total
+        return action
+
+    return act
 
 
 @pytest.mark.parametrize(
@@ -285,7 +288,7 @@ def test_load_policy_and_eval_only_give_the_results_returns(env_id, flags, toler
         f"{FLAGS} --env-id {env_id} {flags} --total-timesteps 80 --eval-episodes 3 --run-dir run",
     )
     returns, policy = result("run")["eval_returns"], rnn.load_policy("run")
-    played = [play(gym.make(env_id), policy, 1_000_000 + i) for i in range(3)]
+    played = [play(gym.make(env_id), with_its_carry(policy), 1_000_000 + i) for i in range(3)]
     assert played == approx(returns, rel=tolerance, abs=0)
     cli(rnn, "--eval-only --run-dir run --memory-size 3")
     assert f"returns: {returns}" in capsys.readouterr().out
