@@ -30,9 +30,15 @@ def assert_trains(command, script, *extra):
     assert len(result(script)["eval_returns"]) == 1
 
 
-def install(requirement):
+def assert_converts():
+    Path("log.csv").write_text("episode,x,action\n0,1,0.5\n")
+    call("env/bin/convert_dataset", "log.csv", "log.npz")
+    assert Path("log.npz").exists()
+
+
+def install(*requirement):
     call(*UV, "venv", "-q", "--python", sys.executable, "env")
-    call(*UV, "pip", "install", "-q", "--python", "env/bin/python", requirement)
+    call(*UV, "pip", "install", "-q", "--python", "env/bin/python", *requirement)
 
 
 @pytest.mark.parametrize("script", ["sac_jax", "cql_jax", "rank_bc_jax"])
@@ -48,8 +54,17 @@ def test_a_wheel_gives_a_command_for_each_script():
     install(next(Path("dist").glob("*.whl")))
     for script in TINY:
         assert_trains([f"env/bin/{script}"], script)
+    assert_converts()
+    assert not list(Path("env").glob("lib/*/site-packages/tools"))
 
 
 def test_a_git_url_gives_modules_to_run():
     install(f"git+{ROOT.as_uri()}")
     assert_trains(["env/bin/python", "-m", "sac_jax"], "sac_jax")
+    assert_converts()
+
+
+def test_an_editable_install_gives_the_converter_and_its_extra():
+    install("-e", f"{ROOT}[convert]")
+    assert_converts()
+    call("env/bin/python", "-c", "import pyarrow, sac_jax")

@@ -118,7 +118,7 @@ def complaint(cell: str, decimal_comma: bool) -> str:
         return f"{problem} in a file with decimal commas: remove any thousands separators"
     if not decimal_comma and "," in cell:
         return f"{problem}: remove any thousands separators, or give --decimal-comma"
-    return problem
+    return f"{problem}: write plain numbers, with no rows of units, totals or notes"
 
 
 def read_columns(

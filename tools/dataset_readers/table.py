@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .csv_file import numeric_names, open_csv, plain, read_columns
+from .csv_file import head, numeric_names, open_csv, plain, read_columns
 from .layout import FLAGS
 from .log import BadInput, Log, Options, by_number, choose, list_keys, matching, require
 
@@ -61,8 +61,10 @@ def find_ends(marks: dict[str, np.ndarray], lines: np.ndarray) -> np.ndarray:
     )
     advance = np.diff(marks.get("step", lines), append=np.inf)
     if "episode" in marks:
-        # Ids are numbered as they first appear, so one that comes back is a step down.
-        change = np.diff(marks["episode"], append=np.inf)
+        _, first_rows, episodes = np.unique(
+            marks["episode"], return_index=True, return_inverse=True
+        )
+        change = np.diff(first_rows[episodes], append=np.inf)  # negative where an id comes back
         ends, misplaced = change != 0, change < 0
     else:
         ends = np.any([advance < 0, *(marks[name] != 0 for name in FLAGS if name in marks)], axis=0)
@@ -88,7 +90,10 @@ def read_csv(path: Path, options: Options) -> Log:
     used = [name for keys in roles.values() for name in keys]
     if unused := [name for name in names if name not in used]:
         print(f"notice: skipped columns: {', '.join(unused)}")
-    columns, lines = read_columns(file, used, labels=roles["episode"])
+    # Among numbered episodes, a word such as "Total" is a mistake and not one more episode.
+    first_row = dict(zip(file.names, head(file)[0], strict=False))
+    labels = [key for key in roles["episode"] if not first_row.get(key, "").strip().isdecimal()]
+    columns, lines = read_columns(file, used, labels)
 
     marks = {role: roles[role] for role in ("episode", "step", *FLAGS)}
     ends = find_ends({r: columns[keys[0]][:, 0] for r, keys in marks.items() if keys}, lines)
