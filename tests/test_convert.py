@@ -257,6 +257,13 @@ def test_a_file_that_is_cut_off_is_refused(refusal, write):
     assert str(path) in refusal(source)
 
 
+def test_a_damaged_hdf5_group_is_refused(refusal):
+    path = Path(robomimic(synthetic([2])))
+    before, _, after = path.read_bytes().rpartition(b"TREE")  # the signature of a group's index
+    path.write_bytes(before + bytes(4) + after)
+    assert "is it damaged" in refusal(str(path))
+
+
 def test_the_script_prints_episodes_steps_and_mean_return():
     source = text("episode,x,action,reward\n0,1,0.5,1\n0,2,0.5,2\n1,3,0.5,-0.5\n")
     command = [sys.executable, convert_dataset.__file__, source, "new/out.npz"]

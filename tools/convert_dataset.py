@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
+from typing import Annotated
 
 import h5py
 import numpy as np
@@ -22,14 +23,14 @@ class Args(Options):
     """Convert robomimic, Isaac Lab, d3rlpy 2.x, LeRobot, imitation, Stable-Baselines or CSV data
     to D4RL's layout."""
 
-    source: tyro.conf.Positional[Path]
+    source: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="IN")]
     """the file to read, or a LeRobot folder"""
-    out: tyro.conf.Positional[Path]
+    out: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="OUT")]
     """the new .npz, .h5 or .hdf5 file"""
     time_limit: int | None = None
     """episodes were cut off after this many steps; None infers it from their lengths"""
     terminals: bool = True
-    """mark true ends; without this, every episode ends in a timeout"""
+    """mark true ends; --no-terminals ends every episode in a timeout"""
 
 
 def write(data: dict[str, np.ndarray], out: Path) -> None:

@@ -15,7 +15,16 @@ from .npz import read_npz
 from .table import read_csv
 
 # What h5py, NumPy, pyarrow, json and csv raise on a file that is damaged or lacks a part.
-UNREADABLE = OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error, csv.Error
+UNREADABLE = (
+    OSError,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+    csv.Error,
+)
 
 
 def reader_for(path: Path) -> Callable[[Path, Options], Log]:
