@@ -16,7 +16,17 @@ from typing import NamedTuple
 
 import numpy as np
 import tyro
-from curves import Curves, Group, Unusable, pool, read_curves, read_run, write_csv, write_curves
+from curves import (
+    COLUMNS,
+    Curves,
+    Group,
+    Unusable,
+    pool,
+    read_curves,
+    read_run,
+    write_csv,
+    write_curves,
+)
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -46,6 +56,10 @@ class Score(NamedTuple):
     margin: float | None  # half of the mean's 95% confidence interval, by Student's t
     seconds: float
     returns: list[float]
+
+
+SCORE_COLUMNS = [*Group._fields, *Score._fields[:-1]]
+TABLE_HEADER = "| env | name | length | seeds | return | 95% interval | each seed | minutes |"
 
 
 def score(seeds: dict[int, np.ndarray]) -> Score:
@@ -111,10 +125,7 @@ def literal(text: object) -> str:
 
 
 def markdown(scores: dict[Group, Score], left_out: dict[Path, str], args: Args) -> str:
-    lines = [
-        "| env | name | length | seeds | return | 95% interval | each seed | minutes |",
-        "|---" * 8 + "|",
-    ]
+    lines = [TABLE_HEADER, "|---" * 8 + "|"]
     for group, s in scores.items():
         interval = "" if s.margin is None else f"± {number(s.margin)}"
         cells = [
@@ -172,7 +183,19 @@ def gather(args: Args) -> tuple[Curves, dict[Path, str]]:
     }, left_out | repeats
 
 
+def require_own_files(out: Path) -> None:
+    """An earlier report may be replaced, and nothing else. Its files are known by their headers."""
+    headers = {"report.md": TABLE_HEADER, "scores.csv": ",".join(SCORE_COLUMNS)}
+    headers["curves.csv"] = ",".join(COLUMNS)
+    for name in [name for name in (*headers, "curves.png") if (out / name).exists()]:
+        witness = name if name in headers else "report.md"
+        start = (out / witness).read_bytes()[:200] if (out / witness).is_file() else b""
+        if not start.decode(errors="replace").startswith(headers[witness]):
+            raise Unusable(f"{out / name} is not from a report: choose another --out")
+
+
 def report(args: Args) -> None:
+    require_own_files(args.out)
     if args.last_episodes < 0 or (args.until is not None and args.until < 1):
         raise Unusable("--last-episodes must be 0 or more, and --until above 0")
     curves, left_out = gather(args)
@@ -187,10 +210,10 @@ def report(args: Args) -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     write_curves(args.out / "curves.csv", curves)
     rows = [[*group, *s[:-1]] for group, s in scores.items()]
-    write_csv(args.out / "scores.csv", [[*Group._fields, *Score._fields[:-1]], *rows])
-    draw(args.out / "curves.png", curves)
+    write_csv(args.out / "scores.csv", [SCORE_COLUMNS, *rows])
     text = markdown(scores, left_out, args)
     (args.out / "report.md").write_text(text, encoding="utf-8")
+    draw(args.out / "curves.png", curves)
     print(f"{text}\nThe report is in {args.out}")
 
 

@@ -172,6 +172,19 @@ def test_bad_input_is_one_line(text, flags, cause, capsys):
     assert cause in refusal(report, flags, capsys)
 
 
+@pytest.mark.parametrize("name", ["scores.csv", "curves.csv", "report.md", "curves.png"])
+def test_a_report_replaces_an_earlier_one_but_no_file_of_the_users(name, capsys):
+    write_run("one", 1, [1, 2])
+    cli(report, "runs")
+    cli(report, "runs")
+    Path("mine").mkdir()
+    Path("mine", name).write_text("episode,score\n0,1\n")
+    with pytest.raises(SystemExit, match="2"):
+        cli(report, "runs --out mine")
+    assert f"{name} is not from a report" in capsys.readouterr().err
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["episode,score\n0,1\n"]
+
+
 def test_the_published_curves_can_be_read():
     found, left_out = report.gather(report.Args(tuple((ROOT / "docs" / "curves").glob("*.csv"))))
     assert {group.name.split("-")[0] for group in found} == {p.stem for p in ROOT.glob("*_jax.py")}
