@@ -1,9 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "jax>=0.10",
-#   "minari[hf,hdf5]>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12",
-#   "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0", "h5py>=3.11",
+#   "distrax>=0.1.9", "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "h5py>=3.11",
+#   "jax>=0.10", "minari[hf,hdf5]>=0.6", "numpy>=2", "optax>=0.2.9", "orbax-checkpoint>=0.12",
+#   "psutil>=5.9", "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0",
 # ]
 # ///
 """Conservative Q-Learning (Kumar et al., arXiv 2006.04779) from a fixed dataset.
@@ -23,18 +23,24 @@ import json
 import math
 import os
 import re
+import shlex
+import shutil
 import signal
 import sys
 import time
-import uuid
+import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
+from operator import ge, gt, le
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self
 
+import distrax
 import filelock
 import flax.linen as nn
 import gymnasium as gym
@@ -49,13 +55,22 @@ import tyro
 from flax import struct
 from flax.training.train_state import TrainState
 from jax import Array
-from jax.scipy.stats import norm
 from minari.serialization import deserialize_space, serialize_space
 from minari.storage import get_dataset_path
+from psutil import virtual_memory
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
+
+
+def flag(default: Any, **rules: Any) -> Any:
+    """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
+
+    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    """
+    return dataclasses.field(default=default, metadata=rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +79,9 @@ class Args:
 
     exp_name: str = Path(__file__).stem
     """the name of this experiment"""
-    seed: int = 1
+    seed: int = flag(1, at_least=0)
     """the seed of the networks, the sampling and the evaluation"""
-    dataset: str | None = None
+    dataset: str | None = flag(None, free=True)
     """a Minari id or folder, or a .npz, .h5 or .hdf5 file; None is the bundled Pendulum example"""
     env_id: str | None = None
     """the env to evaluate on: a Gymnasium id or module:Name-v0; None is the dataset's, if any"""
@@ -78,85 +93,85 @@ class Args:
     """multiplies the data's rewards"""
     reward_bias: float = 0.0
     """is added to the scaled rewards"""
-    total_updates: int = 1_000_000
+    total_updates: int = flag(1_000_000, above=0, total=True)
     """gradient steps to take"""
 
-    batch_size: int = 256
+    batch_size: int = flag(256, above=0, size=True)
     """transitions per update"""
-    hidden_sizes: tuple[int, ...] = (256, 256)
+    hidden_sizes: tuple[int, ...] = flag((256, 256), above=0, size=True)
     """the actor's hidden layers"""
-    critic_hidden_sizes: tuple[int, ...] | None = None
+    critic_hidden_sizes: tuple[int, ...] | None = flag(None, above=0, size=True)
     """each critic's hidden layers; None is --hidden-sizes"""
-    gamma: float = 0.99
+    gamma: float = flag(0.99, at_least=0, at_most=1)
     """the discount factor"""
-    tau: float = 0.005
+    tau: float = flag(0.005, at_least=0, at_most=1)
     """how far the target critics move towards the critics"""
-    policy_lr: float = 3e-4
+    policy_lr: float = flag(3e-4, above=0)
     """the learning rate of the actor and the temperature"""
-    q_lr: float = 3e-4
+    q_lr: float = flag(3e-4, above=0)
     """the learning rate of the critics and the Lagrange multiplier"""
     optimizer: Literal["adam", "sgd"] = "adam"
     """the optimizer of every model"""
     autotune: bool = True
     """tune the temperature alpha towards the target entropy"""
-    alpha_multiplier: float = 1.0
+    alpha_multiplier: float = flag(1.0, at_least=0)
     """multiplies the tuned temperature; with --no-autotune, the temperature itself"""
-    target_entropy: float | None = None
+    target_entropy: float | None = flag(None, needs={"autotune": True})
     """the entropy to tune towards; None is minus the action size"""
     backup_entropy: bool = False
     """keep SAC's entropy term in the Bellman target"""
-    bc_updates: int = 0
+    bc_updates: int = flag(0, at_least=0)
     """the actor clones the data's actions for this many first updates"""
 
     use_cql: bool = True
     """add the conservative penalty; off, this is SAC on fixed data"""
-    cql_n_actions: int = 10
+    cql_n_actions: int = flag(10, above=0, size=True)
     """proposals of each kind: uniform, from the policy here, and from it at the next state"""
     cql_importance_sample: bool = True
     """correct each proposal's value by its density"""
-    cql_temp: float = 1.0
+    cql_temp: float = flag(1.0, above=0)
     """the temperature of the logsumexp"""
-    cql_min_q_weight: float = 5.0
+    cql_min_q_weight: float = flag(5.0, at_least=0)
     """the weight of the penalty"""
-    cql_lagrange: bool = False
+    cql_lagrange: bool = flag(False, needs={"use_cql": True})
     """tune a multiplier on the penalty so that the gap meets its target"""
-    cql_target_action_gap: float = 1.0
+    cql_target_action_gap: float = flag(1.0, needs={"cql_lagrange": True})
     """the gap to tune towards, with --cql-lagrange"""
     cql_max_target_backup: bool = False
     """back up the best of --cql-n-actions next actions"""
-    cql_clip_diff_min: float | None = None
+    cql_clip_diff_min: float | None = flag(None, at_least=-math.inf)
     """the least that a state's gap counts for; None is no limit"""
-    cql_clip_diff_max: float | None = None
+    cql_clip_diff_max: float | None = flag(None, at_most=math.inf)
     """the most that a state's gap counts for; None is no limit"""
-    cql_gradient_samples: int = 0
+    cql_gradient_samples: int = flag(0, at_least=0)
     """backpropagate through this many sampled proposals; 0 is all of them, exactly"""
 
-    run_dir: str | None = None
+    run_dir: str | None = flag(None, free=True)
     """the run's folder; give it again to resume; None is a new one under runs/"""
-    log_interval: int = 250
+    log_interval: int = flag(250, above=0, free=True)
     """updates between logged losses"""
-    eval_interval: int = 10_000
+    eval_interval: int = flag(10_000, at_least=0, free=True)
     """updates between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 10
+    eval_episodes: int = flag(10, at_least=0, free=True)
     """episodes per evaluation; 0 turns evaluation off"""
-    checkpoint_interval: int = 10_000
+    checkpoint_interval: int = flag(10_000, above=0, free=True)
     """updates between checkpoints"""
-    keep_checkpoints: int = 1
+    keep_checkpoints: int = flag(1, above=0, free=True)
     """how many of the newest checkpoints to keep"""
     eval_only: bool = False
     """evaluate the policy saved in --run-dir and print its returns"""
-    capture_video: bool = False
+    capture_video: bool = flag(False, free=True, extra={"video": "imageio_ffmpeg"})
     """film the first episode of each evaluation, and every episode of the last"""
-    track: bool = False
+    track: bool = flag(False, free=True, extra={"wandb": "wandb"})
     """mirror the logs to Weights & Biases"""
-    wandb_project_name: str = "onefile-rl"
+    wandb_project_name: str = flag("onefile-rl", free=True)
     """the W&B project"""
-    wandb_entity: str | None = None
+    wandb_entity: str | None = flag(None, free=True)
     """the W&B team or user"""
 
 
 Params = Any  # a pytree of arrays
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 NUM_CRITICS = 2
 
@@ -172,21 +187,10 @@ class MLP(nn.Module):
         return nn.Dense(self.output_size)(x)
 
 
-class Policy(struct.PyTreeNode):
+def tanh_normal(mean: Array, std: Array | float) -> distrax.Transformed:
     """A Gaussian squashed by tanh, so that actions lie in [-1, 1]."""
-
-    mean: Array  # (B, actions)
-    std: Array  # (B, actions)
-
-    def sample(self, noise: Array) -> tuple[Array, Array]:
-        """Actions made from N(0, 1) noise, so that gradients reach the actor, and their log π."""
-        u = self.mean + self.std * noise
-        log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))  # log tanh'(u), finite for any u
-        return jnp.tanh(u), (norm.logpdf(noise) - jnp.log(self.std) - log_slope).sum(axis=-1)
-
-    def log_prob(self, action: Array) -> Array:
-        u = jnp.arctanh(action.clip(-1 + 1e-6, 1 - 1e-6))  # infinite at ±1
-        return self.sample((u - self.mean) / self.std)[1]
+    gaussian = distrax.Independent(distrax.Normal(mean, std), 1)
+    return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
 
 
 class Actor(nn.Module):
@@ -194,10 +198,10 @@ class Actor(nn.Module):
     action_size: int
 
     @nn.compact
-    def __call__(self, obs: Array) -> Policy:
+    def __call__(self, obs: Array) -> distrax.Transformed:
         output = MLP(self.args.hidden_sizes, 2 * self.action_size)(obs)
         mean, log_std = jnp.split(output, 2, axis=-1)
-        return Policy(mean, jnp.exp((log_std - 1).clip(LOG_STD_MIN, LOG_STD_MAX)))
+        return tanh_normal(mean, jnp.exp((log_std - 1).clip(LOG_STD_MIN, LOG_STD_MAX)))
 
 
 class Critics(nn.Module):
@@ -247,20 +251,40 @@ def td_target(reward: Array, terminated: Array, value: Array, gamma: float) -> A
     return reward + gamma * jnp.where(terminated, 0.0, value)
 
 
-def ood_logits(args: Args, q: Array, log_density: Array) -> Array:
-    """What goes into the logsumexp. Of q (..., 1 + proposals), entry 0 is the data action's."""
-    if args.cql_importance_sample:  # the data action is no proposal, so it gets no weight
-        q = jnp.concatenate([jnp.full_like(q[..., :1], -jnp.inf), q[..., 1:] - log_density], -1)
-    return q / args.cql_temp
+class Proposals(struct.PyTreeNode):
+    """Actions whose values the penalty pushes down."""
+
+    action: Array  # (B, n, actions)
+    log_density: Array  # (B, n)
 
 
-def ood_value(args: Args, q: Array, log_density: Array) -> Array:
-    """A soft maximum of Q over actions, which the penalty pushes down (the paper's equation 4)."""
-    return args.cql_temp * nn.logsumexp(ood_logits(args, q, log_density), axis=-1)
+def sample(policy: distrax.Distribution, n: int, key: Array) -> Proposals:
+    action, log_density = policy.sample_and_log_prob(seed=key, sample_shape=n)
+    return Proposals(action.swapaxes(0, 1), log_density.T)
 
 
-def conservative_gap(args: Args, ood: Array, q_data: Array) -> Array:  # both (critics, B)
-    return (ood - q_data).clip(args.cql_clip_diff_min, args.cql_clip_diff_max).mean(axis=-1)
+def propose(
+    args: Args, policy: distrax.Distribution, next_policy: distrax.Distribution, key: Array
+) -> dict[str, Proposals]:
+    """Each kind of proposal, under the name that it is logged by."""
+    ones = jnp.ones(policy.batch_shape + policy.event_shape)
+    uniform = distrax.Independent(distrax.Uniform(-ones, ones), 1)
+    kinds = {"uniform": uniform, "current": policy, "next": next_policy}
+    keys = dict(zip(kinds, jax.random.split(key, len(kinds)), strict=True))
+    return {name: sample(kinds[name], args.cql_n_actions, keys[name]) for name in kinds}
+
+
+def conservative_gap(args: Args, q_data: Array, q_proposed: Array, log_density: Array) -> Array:
+    """The paper's equation 4: how far a soft maximum of Q over actions is above the data's Q.
+
+    From q_data (critics, B), q_proposed (critics, B, K) and log_density (B, K), to (critics,).
+    """
+    if args.cql_importance_sample:
+        values = q_proposed - log_density
+    else:
+        values = jnp.concatenate([q_proposed, q_data[..., None]], axis=-1)
+    soft_maximum = args.cql_temp * nn.logsumexp(values / args.cql_temp, axis=-1)
+    return (soft_maximum - q_data).clip(args.cql_clip_diff_min, args.cql_clip_diff_max).mean(axis=1)
 
 
 def penalty(args: Args, gap: Array, log_alpha_prime: Array) -> Array:
@@ -273,84 +297,72 @@ def alpha_prime(log_alpha_prime: Array) -> Array:
     return jnp.exp(log_alpha_prime).clip(max=1e6)
 
 
-def actor_loss(merit: Array, log_prob: Array, alpha: Array) -> tuple[Array, Metrics]:
-    """SAC's, where merit (B,) is min Q; while cloning, it is log π of the data's action."""
-    loss = (alpha * log_prob - merit).mean()
-    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}  # it tunes alpha
-
-
-def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
-    """Raises alpha while the entropy is below its target, and lowers it while it is above."""
-    loss = log_alpha * (entropy - target_entropy)
-    return loss, {"losses/alpha_loss": loss}
-
-
-def stratified_choice(logits: Array, offset: Array, k: int) -> Array:
-    """k indices (..., k) drawn from softmax(logits), one in each k-th of the probability."""
-    cumulative = nn.softmax(logits).cumsum(axis=-1)[..., None, :-1]
-    points = (jnp.arange(k) + offset[..., None]) / k
-    return (cumulative <= points[..., None]).sum(axis=-1)
-
-
 class CriticBatch(struct.PyTreeNode):
     """What the critics' loss needs. All of it is constant, so no gradient reaches the actor."""
 
     obs: Array  # (B, obs)
+    action: Array  # (B, actions), the data's
     target: Array  # (B,)
-    actions: Array  # (B, 1 + 3n, actions): the data's, then uniform, π(.|s) and π(.|s')
-    log_density: Array  # (B, 3n), of the proposals
+    proposals: dict[str, Proposals]
     offset: Array  # (B, critics), uniform in [0, 1), for the sampled gradient
 
 
-def sampled_values(
-    args: Args, q_fn: Callable, params: Params, batch: CriticBatch
-) -> tuple[Array, Array, Array]:
-    """All values, the data action's, and ood, exactly, but with a cheaper gradient.
-
-    The gradient of ood is the softmax-weighted mean of the actions' gradients, so a few actions
-    drawn with those weights estimate it without bias. The rest need no backward pass.
-    """
-    q = q_fn(jax.lax.stop_gradient(params), batch.obs, batch.actions)
-    logits = ood_logits(args, q, batch.log_density)
-    drawn = stratified_choice(logits, batch.offset.T, args.cql_gradient_samples)
-    index = jnp.insert(drawn, 0, 0, axis=-1)[..., None]  # the data action comes first
-    q_drawn = q_fn(params, batch.obs, jnp.take_along_axis(batch.actions[None], index, axis=2))
-    estimate = q_drawn[..., 1:].mean(axis=-1)
-    gradient_only = estimate - jax.lax.stop_gradient(estimate)
-    return q, q_drawn[..., 0], ood_value(args, q, batch.log_density) + gradient_only
-
-
-def per_critic(tag: str, values: Array) -> Metrics:
-    return {tag.format(i + 1): value for i, value in enumerate(values)}
-
-
 def critic_loss(
-    args: Args, q_fn: Callable, log_alpha_prime: Array, params: Params, batch: CriticBatch
-) -> tuple[Array, Metrics]:
-    """Bellman error plus the conservative penalty, summed over the critics.
+    args: Args, batch: CriticBatch, log_alpha_prime: Array, q: Array
+) -> tuple[Array, tuple[Array | None, Metrics]]:
+    """Bellman error plus the penalty, summed over the critics; and each critic's gap.
 
-    On a CPU it gets a piece of the batch at a time, so each term must be a mean over rows.
+    q (critics, B, 1 + K) values the data's action, and then each kind of proposal in turn.
     """
-    if args.use_cql and args.cql_gradient_samples:  # q has no gradient here; ood has logsumexp's
-        q, q_data, ood = sampled_values(args, q_fn, params, batch)
-    else:
-        q = q_fn(params, batch.obs, batch.actions)  # (critics, B, 1 + 3n)
-        q_data, ood = q[..., 0], ood_value(args, q, batch.log_density)
+    q_data, q_proposed = q[..., 0], q[..., 1:]
+    td = jnp.square(q_data - batch.target).mean(axis=1)  # (critics,)
+    logged = {"losses/qf{}_loss": td, "losses/qf{}_values": q_data.mean(axis=1)}
+    gap, loss = None, td
+    if args.use_cql:
+        log_density = jnp.hstack([kind.log_density for kind in batch.proposals.values()])
+        gap = conservative_gap(args, q_data, q_proposed, log_density)
+        loss = td + penalty(args, gap, log_alpha_prime)
+        logged |= {"cql/qf{}_gap": gap, "cql/qf{}_penalty": loss - td}
+        logged["cql/qf{}_std"] = q.std(axis=-1).mean(axis=1)
+        ends = np.cumsum([kind.action.shape[1] for kind in batch.proposals.values()])
+        for name, values in zip(batch.proposals, jnp.split(q_proposed, ends[:-1], -1), strict=True):
+            logged["cql/qf{}_" + name] = values.mean(axis=(1, 2))
+    metrics = {tag.format(i + 1): x[i] for tag, x in logged.items() for i in range(NUM_CRITICS)}
+    return loss.sum(), (gap, metrics | {"losses/qf_loss": td.mean()})
 
-    td = jnp.square(q_data - batch.target).mean(axis=-1)  # (critics,)
-    metrics = {"losses/qf_loss": td.mean()} | per_critic("losses/qf{}_loss", td)
-    metrics |= per_critic("losses/qf{}_values", q_data.mean(axis=-1))
-    if not args.use_cql:
-        return td.sum(), metrics
 
-    gap = conservative_gap(args, ood, q_data)
-    penalties = penalty(args, gap, log_alpha_prime)
-    metrics |= per_critic("cql/qf{}_gap", gap) | per_critic("cql/qf{}_penalty", penalties)
-    metrics |= per_critic("cql/qf{}_std", q.std(axis=-1).mean(axis=-1))
-    kinds = zip(("uniform", "current", "next"), jnp.split(q[..., 1:], 3, axis=-1), strict=True)
-    for kind, values in kinds:
-        metrics |= per_critic("cql/qf{}_" + kind, values.mean(axis=(1, 2)))
-    return (td + penalties).sum(), metrics
+def actor_loss(value: Array, log_prob: Array, alpha: Array) -> Array:
+    """SAC's, where value (B,) is min Q; while cloning, it is log π of the data's action."""
+    return (alpha * log_prob - value).mean()
+
+
+def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> Array:
+    """Raises alpha while the entropy is below its target, and lowers it while it is above."""
+    return log_alpha * (entropy - target_entropy)
+
+
+def stratified_choice(weights: Array, offset: Array, k: int) -> Array:
+    """k indices (..., k) drawn in proportion to `weights`, one in each k-th of their sum."""
+    cumulative = weights.cumsum(axis=-1)[..., None, :]
+    points = (jnp.arange(k) + offset[..., None]) / k * cumulative[..., -1]
+    return (cumulative[..., :-1] <= points[..., None]).sum(axis=-1)
+
+
+def with_sampled_gradient(
+    loss: Callable, q: Callable, actions: Array, offset: Array, k: int
+) -> tuple[Array, Any]:
+    """`loss(q(actions))`, but only the data's action and k proposals get a backward pass.
+
+    The gradient is a sum over actions of the loss's slope times that action's gradient of Q.
+    Drawing proposals in proportion to their slopes estimates the sum without bias, for any loss.
+    """
+    slope, extra = jax.grad(loss, has_aux=True)(jax.lax.stop_gradient(q(actions)))
+    weights = jnp.abs(slope[..., 1:])  # (critics, B, K)
+    drawn = 1 + stratified_choice(weights, offset.T, k)
+    share = jnp.sign(jnp.take_along_axis(slope, drawn, -1)) * weights.sum(-1, keepdims=True) / k
+    index = jnp.insert(drawn, 0, 0, axis=-1)[..., None]  # the data's action comes first
+    q_drawn = q(jnp.take_along_axis(actions[None], index, axis=2))  # (critics, B, 1 + k)
+    return (jnp.concatenate([slope[..., :1], share], axis=-1) * q_drawn).sum(), extra
 
 
 def piece_size(rows: int, best: int) -> int:
@@ -360,14 +372,22 @@ def piece_size(rows: int, best: int) -> int:
     return nearest if jax.default_backend() == "cpu" else rows
 
 
-def mean_over_pieces(fn: Callable, batch: Any, best_rows: int) -> Any:
-    """`fn(batch)`, worked out piece by piece, for an `fn` that is a mean over rows."""
-    rows = len(jax.tree.leaves(batch)[0])
-    size = piece_size(rows, best_rows)
-    pieces = jax.tree.map(lambda x: x.reshape(rows // size, size, *x.shape[1:]), batch)
-    zeros = optax.tree.zeros_like(jax.eval_shape(fn, jax.tree.map(lambda x: x[0], pieces)))
-    total, _ = jax.lax.scan(lambda total, x: (optax.tree.add(total, fn(x)), None), zeros, pieces)
-    return optax.tree.scale(size / rows, total)
+def critic_gradient(
+    args: Args, critics: TrainState, log_alpha_prime: Array, batch: CriticBatch
+) -> tuple[Params, tuple[Array, Metrics]]:
+    """The gradient of `critic_loss`. It is taken in pieces, so each term must be a row mean."""
+
+    def objective(params: Params, piece: CriticBatch) -> tuple[Array, Any]:
+        actions = jnp.hstack([piece.action[:, None], *(p.action for p in piece.proposals.values())])
+        loss = partial(critic_loss, args, piece, log_alpha_prime)
+        q = partial(critics.apply_fn, params, piece.obs)
+        if args.use_cql and args.cql_gradient_samples:
+            return with_sampled_gradient(loss, q, actions, piece.offset, args.cql_gradient_samples)
+        return loss(q(actions))
+
+    size = piece_size(len(batch.obs), 32 if args.use_cql and not args.cql_gradient_samples else 64)
+    gradient, mean = jax.grad(objective, has_aux=True), optax.microbatching.AccumulationType.MEAN
+    return optax.microbatch(gradient, 1, size, mean)(critics.params, batch)
 
 
 class State(struct.PyTreeNode):
@@ -380,88 +400,64 @@ class State(struct.PyTreeNode):
     lagrange: TrainState
     key: Array  # folded with the number of the update
 
-
-class Noise(struct.PyTreeNode):
-    """An update's randomness."""
-
-    actor: Array  # (B, actions), normal
-    backup: Array  # (n with max backup or else 1, B, actions), normal
-    uniform: Array  # (n, B, actions), in [-1, 1]
-    current: Array  # (n, B, actions), normal
-    next: Array  # (n, B, actions), normal
-    offset: Array  # (B, critics), in [0, 1)
+    @property
+    def policy(self) -> Params:
+        """What `deterministic_action` needs, which is also saved alone."""
+        return self.actor.params
 
 
-def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
-    """One optimizer step on `loss(params)`, which moves no other model."""
-    grads, metrics = jax.grad(loss, has_aux=True)(model.params)
-    return model.apply_gradients(grads=grads), metrics
+def descend(model: TrainState, objective: Callable) -> tuple[TrainState, Array, Any]:
+    """One step on `loss, extra = objective(params)`, which moves no other model."""
+    (loss, extra), grads = jax.value_and_grad(objective, has_aux=True)(model.params)
+    return model.apply_gradients(grads=grads), loss, extra
 
 
-def propose(
-    args: Args, batch: Transition, policy: Policy, next_policy: Policy, noise: Noise
-) -> tuple[Array, Array]:
-    """The data action and the proposals (B, 1 + 3n, actions), and the proposals' log densities."""
-    if not args.use_cql:
-        return batch.action[:, None], jnp.zeros((len(batch.action), 0))
-    current, current_log_prob = policy.sample(noise.current)
-    following, following_log_prob = next_policy.sample(noise.next)
-    uniform_log_prob = jnp.full_like(current_log_prob, -batch.action.shape[-1] * math.log(2))
-    actions = jnp.concatenate([batch.action[None], noise.uniform, current, following])
-    log_density = jnp.concatenate([uniform_log_prob, current_log_prob, following_log_prob])
-    return actions.swapaxes(0, 1), log_density.T
-
-
-def update(args: Args, state: State, batch: Transition, noise: Noise) -> tuple[State, Metrics]:
+def update(args: Args, state: State, batch: Transition, key: Array) -> tuple[State, Metrics]:
     """One step for each model. Every gradient is taken at the parameters in `state`."""
     pi, q = state.actor.apply_fn, state.critics.apply_fn
     alpha = jnp.exp(state.temperature.params["log_alpha"]) * args.alpha_multiplier
     log_alpha_prime = state.lagrange.params["log_alpha_prime"]
+    backup_key, proposal_key, offset_key, action_key = jax.random.split(key, 4)
 
     policy, next_policy = pi(state.actor.params, batch.obs), pi(state.actor.params, batch.next_obs)
-    next_actions, next_log_prob = next_policy.sample(noise.backup)
-    next_q = q(state.target_params, batch.next_obs, next_actions.swapaxes(0, 1))
-    value = next_value(next_q, next_log_prob.T, alpha if args.backup_entropy else 0.0)
+    num_backups = args.cql_n_actions if args.cql_max_target_backup else 1
+    backup = sample(next_policy, num_backups, backup_key)
+    next_q = q(state.target_params, batch.next_obs, backup.action)
+    value = next_value(next_q, backup.log_density, alpha if args.backup_entropy else 0.0)
     y = td_target(batch.reward, batch.terminated, value, args.gamma)
 
-    gradient = jax.grad(partial(critic_loss, args, q, log_alpha_prime), has_aux=True)
-    actions, log_density = propose(args, batch, policy, next_policy, noise)
-    critic_batch = CriticBatch(batch.obs, y, actions, log_density, noise.offset)
-    best = 32 if args.use_cql and not args.cql_gradient_samples else 128  # rows in a piece
-    grads, metrics = mean_over_pieces(partial(gradient, state.critics.params), critic_batch, best)
+    proposals = propose(args, policy, next_policy, proposal_key) if args.use_cql else {}
+    offset = jax.random.uniform(offset_key, (len(y), NUM_CRITICS))
+    critic_batch = CriticBatch(batch.obs, batch.action, y, proposals, offset)
+    grads, (gap, metrics) = critic_gradient(args, state.critics, log_alpha_prime, critic_batch)
     critics = state.critics.apply_gradients(grads=grads)
 
-    def actor_objective(params: Params) -> tuple[Array, Metrics]:
+    def actor_objective(params: Params) -> tuple[Array, Array]:
         policy = pi(params, batch.obs)
-        action, log_prob = policy.sample(noise.actor)
-        merit = q(state.critics.params, batch.obs, action[:, None]).min(axis=0).squeeze(-1)
+        action, log_prob = policy.sample_and_log_prob(seed=action_key)
+        value = q(state.critics.params, batch.obs, action[:, None]).min(axis=0).squeeze(-1)
         if args.bc_updates:
-            cloning = state.actor.step < args.bc_updates
-            merit = jnp.where(cloning, policy.log_prob(batch.action), merit)
-        return actor_loss(merit, log_prob, alpha)
+            likelihood = policy.log_prob(batch.action.clip(-1 + 1e-6, 1 - 1e-6))  # infinite at ±1
+            value = jnp.where(state.actor.step < args.bc_updates, likelihood, value)
+        return actor_loss(value, log_prob, alpha), -log_prob.mean()
 
-    actor, actor_metrics = descend(state.actor, actor_objective)
-    metrics |= actor_metrics | {"losses/alpha": alpha, "losses/target_q": value.mean()}
+    actor, metrics["losses/actor_loss"], entropy = descend(state.actor, actor_objective)
+    metrics |= {"losses/entropy": entropy, "losses/alpha": alpha, "losses/target_q": value.mean()}
 
     temperature, lagrange = state.temperature, state.lagrange
     if args.autotune:
-        entropy = metrics["losses/entropy"]
         goal = -batch.action.shape[-1] if args.target_entropy is None else args.target_entropy
-        temperature, alpha_metrics = descend(
-            temperature, lambda params: alpha_loss(params["log_alpha"], entropy, goal)
+        temperature, metrics["losses/alpha_loss"], _ = descend(
+            temperature, lambda params: (alpha_loss(params["log_alpha"], entropy, goal), None)
         )
-        metrics |= alpha_metrics
     if args.cql_lagrange:
-        gap = jnp.stack([metrics[f"cql/qf{i + 1}_gap"] for i in range(NUM_CRITICS)])
-
-        def lagrange_objective(params: Params) -> tuple[Array, Metrics]:
-            loss = -penalty(args, gap, params["log_alpha_prime"]).mean()
-            return loss, {"cql/alpha_prime_loss": loss}
-
-        lagrange, lagrange_metrics = descend(lagrange, lagrange_objective)
-        metrics |= lagrange_metrics | {"cql/alpha_prime": alpha_prime(log_alpha_prime)}
+        lagrange, metrics["cql/alpha_prime_loss"], _ = descend(
+            lagrange, lambda params: (-penalty(args, gap, params["log_alpha_prime"]).mean(), None)
+        )
+        metrics["cql/alpha_prime"] = alpha_prime(log_alpha_prime)
 
     target_params = optax.incremental_update(critics.params, state.target_params, args.tau)
+    metrics["charts/learning_rate"] = args.policy_lr
     return State(actor, critics, target_params, temperature, lagrange, state.key), metrics
 
 
@@ -483,74 +479,45 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     )
 
 
-def draw(args: Args, state: State, data: Transition) -> tuple[Transition, Noise]:
-    """The batch and the noise of the next update."""
-    keys = jax.random.split(jax.random.fold_in(state.key, state.actor.step), 4)
-    index = jax.random.randint(keys[0], (args.batch_size,), 0, len(data.reward))
-    batch = jax.tree.map(lambda column: column[index], data)
-    n, size = args.cql_n_actions, batch.action.size
-    backups = n if args.cql_max_target_backup else 1
-    flat = (
-        jax.random.normal(keys[1], ((2 * n + 1 + backups) * size,)),
-        jax.random.uniform(keys[2], (n * size,), minval=-1),
-    )
-    # Drawn flat and fenced off, the noise is computed once, in SIMD, not again at each use.
-    normal, uniform = (
-        x.reshape(-1, *batch.action.shape) for x in jax.lax.optimization_barrier(flat)
-    )
-    current, following, actor, backup = jnp.split(normal, [n, 2 * n, 2 * n + 1])
-    offset = jax.random.uniform(keys[3], (args.batch_size, NUM_CRITICS))
-    return batch, Noise(actor[0], backup, uniform, current, following, offset)
-
-
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
-def learn(
-    args: Args, state: State, sums: Metrics, data: Transition, num_updates: int
-) -> tuple[State, Metrics]:
-    """Update on fresh batches, adding up their metrics. Any count compiles to the same loop."""
+def learn(args: Args, state: State, data: Transition, num_updates: int) -> tuple[State, Metrics]:
+    """Update on fresh batches. The metrics are summed over the updates."""
 
-    def sample_and_update(_: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, sums = carry
-        state, metrics = update(args, state, *draw(args, state, data))
-        return state, jax.tree.map(jnp.add, sums, metrics | {"updates": 1})
+    def sample_and_update(state: State) -> tuple[State, Metrics]:
+        batch_key, key = jax.random.split(jax.random.fold_in(state.key, state.actor.step))
+        index = jax.random.randint(batch_key, (args.batch_size,), 0, len(data.reward))
+        return update(args, state, jax.tree.map(lambda column: column[index], data), key)
 
-    return jax.lax.fori_loop(0, num_updates, sample_and_update, (state, sums))
+    return repeat(num_updates, sample_and_update, state)
+
+
+@partial(jax.jit, static_argnames=("args", "action_size"))
+def deterministic_action(args: Args, action_size: int, params: Params, obs: Array) -> Array:
+    """What evaluation and `load_policy` do."""
+    policy: Any = Actor(args, action_size).apply(params, obs)
+    return jnp.tanh(policy.distribution.mean())
 
 
 def train(args: Args) -> None:
-    check_args(args)
-    with ExitStack() as stack:
-        args, env, dataset = load_dataset(args, stack, needs=["rewards", "next_observations"])
-        data = jax.device_put(transitions(args, dataset))
-        run = Run(args, stack, "total_updates", dataset.facts)
-        state = run.restore(partial(init_state, args, *dataset.spaces.sizes))
-        sums = zeros = zero_sums(lambda s, d: update(args, s, *draw(args, s, d)), state, data)
-
-        while run.step < args.total_updates:
-            count = updates_until_due(run)
-            state, sums = jax.block_until_ready(learn(args, state, sums, data, count))
-            run.advance(count)
-
-            saved = {"actor": state.actor.params, **dataset.scaling}
-            if run.log_due:
-                run.log_progress(means(sums) | {"charts/learning_rate": args.policy_lr})
-                sums = zeros
-            if run.eval_due:
-                evaluate_offline(run, env, dataset, saved)
-            if run.save_due:
-                run.save(state, policy=saved)
-        run.finish()
+    low, high = args.cql_clip_diff_min, args.cql_clip_diff_max
+    require(low is None or high is None or low < high, "--cql-clip-diff-min must be below its max")
+    args, dataset = load_dataset(args, needs=["rewards", "next_observations"])
+    data = jax.device_put(transitions(args, dataset))
+    with open_run(args, dataset.task) as run:
+        state = run.restore(partial(init_state, args, data.obs.shape[1], data.action.shape[1]))
+        require_memory_for(learn, args, state, data, 1)
+        while not run.done:
+            count = steps_until_due(run, most=100)
+            state, metrics = learn(args, state, data, count)
+            run.record(count, state, metrics)  # logs, saves and evaluates when they are due
 
 
 # ==================================================================================================
-# The algorithm ends here. Below is plumbing: data, evaluation, the run's folder, the command line.
+# The algorithm ends here. Below is plumbing, which a fork need neither read nor edit.
 # ==================================================================================================
 
-FORMAT_VERSION = 1
-# These may change on resume. Files are known by their content, not their path.
-FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes capture_video track wandb_project_name wandb_entity dataset"""
-MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
+FORMAT_VERSION = 2
+add_up = jax.jit(optax.tree.add)
 
 
 class BadInput(Exception):
@@ -562,55 +529,88 @@ def require(condition: object, message: str) -> None:
         raise BadInput(message)
 
 
-def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        ok = value is None or all(holds(x) and abs(x) < 2**31 for x in np.ravel(value))
-        require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
-
-
-def require_default(args: Args, names: str, unless: bool, needs: str) -> None:
-    """Refuse a flag that would have no effect."""
-    for name in names.split():
-        unset = getattr(args, name) == getattr(Args, name)
-        require(unless or unset, f"--{name.replace('_', '-')} needs {needs}")
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Turns any failure into bad input, and says where it arose."""
+    try:
+        yield
+    except Exception as error:
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({Path(at.filename).name}, line {at.lineno})"
+        raise (error if isinstance(error, BadInput) else BadInput(f"{message}: {cause}")) from None
 
 
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            raise FloatingPointError(f"{name} is not finite; any earlier checkpoint is kept")
+            raise FloatingPointError(f"{name} is not finite; the last good checkpoint is kept")
 
 
-def check_run_args(args: Args) -> None:
-    require_range(args, "seed eval_interval eval_episodes", "0 or more", lambda x: x >= 0)
-    positive = "log_interval checkpoint_interval keep_checkpoints"
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    for wanted, module, extra in (
-        (args.track, "wandb", "wandb"),
-        (args.capture_video, "imageio_ffmpeg", "video"),
-    ):
-        missing = wanted and not importlib.util.find_spec(module)
-        require(not missing, f"{module} is missing: pip install '.[{extra}]' in the repository")
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags_with(rule: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(Args) if rule in field.metadata]
+
+
+def check_flags(args: Args) -> None:
+    for field in [f for f in dataclasses.fields(args) if getattr(args, f.name) != f.default]:
+        name, value = dashed(field.name), getattr(args, field.name)
+        rules = {"at_least": -(2**31), "at_most": 2**31 - 1, **field.metadata}
+        require(value != "", f"{name} is empty")
+        for number in [x for x in np.ravel(value).tolist() if isinstance(x, int | float)]:
+            for rule, holds in {"above": gt, "at_least": ge, "at_most": le}.items():
+                problem = f"{name} must be {rule.replace('_', ' ')} {rules.get(rule)}, not {number}"
+                require(rule not in rules or holds(number, rules[rule]), problem)
+        for other, wanted in rules.get("needs", {}).items():
+            words = {"True": other, "False": f"no_{other}"}.get(str(wanted), f"{other} {wanted}")
+            require(getattr(args, other, wanted) == wanted, f"{name} needs {dashed(words)}")
+        for extra, module in rules.get("extra", {}).items():
+            require(importlib.util.find_spec(module), f"{name} needs pip install '.[{extra}]'")
     require(args.eval_episodes or not args.capture_video, "--capture-video needs --eval-episodes")
 
 
-def check_args(args: Args) -> None:
-    check_run_args(args)
-    positive = """total_updates batch_size hidden_sizes critic_hidden_sizes policy_lr q_lr
-        cql_n_actions cql_temp"""
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    natural = "alpha_multiplier bc_updates cql_min_q_weight cql_gradient_samples"
-    require_range(args, natural, "0 or more", lambda x: x >= 0)
-    require_range(args, "gamma tau", "from 0 to 1", lambda x: 0 <= x <= 1)
-    numbers = "target_entropy reward_scale reward_bias cql_target_action_gap"
-    require_range(args, numbers, "a number", math.isfinite)
-    low, high = args.cql_clip_diff_min, args.cql_clip_diff_max
-    ordered = (-math.inf if low is None else low) < (math.inf if high is None else high)
-    require(ordered, "--cql-clip-diff-min must be below --cql-clip-diff-max")
-    require(args.use_cql or not args.cql_lagrange, "--cql-lagrange excludes --no-use-cql")
-    require_default(args, "cql_target_action_gap", args.cql_lagrange, "--cql-lagrange")
-    require_default(args, "target_entropy", args.autotune, "--autotune")
+def raised_sizes(args: Args) -> list[str]:
+    sizes = flags_with("size")
+    return [k for k in sizes if np.sum(getattr(args, k) or 0) > np.sum(getattr(Args, k) or 0)]
+
+
+def require_memory(args: Args, needed: float) -> None:
+    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", virtual_memory().total)
+    if jax.default_backend() == "cpu" and (cgroups := Path("/proc/self/cgroup")).exists():
+        for kind, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", cgroups.read_text()):
+            name = "memory.limit_in_bytes" if kind else "memory.max"
+            for folder in Path("/sys/fs/cgroup", kind, group, name).parents:  # a job's own limit
+                with suppress(OSError, ValueError):
+                    limit = min(limit, int((folder / name).read_text()))
+    way_out = "lower " + " or ".join(map(dashed, raised_sizes(args) or flags_with("size")))
+    require(needed < limit, f"{needed / 1e9:.1f} GB do not fit in {limit / 1e9:.1f} GB: {way_out}")
+
+
+def env_kwargs(args: Args) -> dict:
+    with refusing("""--env-kwargs must be JSON like '{"g": 9.8}'"""):
+        return {**json.loads(args.env_kwargs)}
+
+
+def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
+    if raised_sizes(args):  # it takes a compilation to find out, and the defaults need little
+        use: Any = jax.jit(partial(function, args)).lower(*inputs).compile().memory_analysis()
+        require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
+
+
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
+MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
 @dataclasses.dataclass
@@ -624,13 +624,19 @@ class Spaces:
     def of(cls, observation: gym.Space, action: gym.Space) -> Self:
         if not isinstance(action, gym.spaces.Box) or action.dtype.kind != "f":
             raise BadInput(f"actions must be continuous (a Box of floats), not {action}")
-        require(action.is_bounded(), f"actions must have finite bounds, not {action}")
+        bounded = np.abs([action.low, action.high], dtype=float).max() < 1e30  # nor a float's limit
+        require(bounded, f"actions must have finite bounds, not the unbounded {action}")
         flat = observation.is_np_flattenable and not isinstance(observation, gym.spaces.OneOf)
         require(flat, f"observations must be Box, Discrete, Dict or Tuple, not {observation}")
         return cls(observation, action)
 
-    def to_json(self) -> list:
-        return [serialize_space(self.observation), serialize_space(self.action)]
+    @classmethod
+    def from_task(cls, task: dict) -> Self:
+        return cls.of(*map(deserialize_space, task["spaces"]))
+
+    @property
+    def task(self) -> dict:
+        return {"spaces": [serialize_space(self.observation), serialize_space(self.action)]}
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -644,50 +650,69 @@ class Spaces:
         action = action.reshape(*action.shape[:-1], *low.shape)
         return (low + (action + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
 
-
-def parse_env_kwargs(args: Args) -> dict:
-    try:
-        return {**json.loads(args.env_kwargs)}
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"""--env-kwargs must be JSON like '{{"g": 9.8}}': {error}""") from error
+    def fitted_to(self, env: Any) -> Self:
+        theirs = Spaces.of(env.observation_space, env.action_space)
+        problem = f"(observation, action) sizes {theirs.sizes}, not the policy's {self.sizes}"
+        require(theirs.sizes == self.sizes, f"the env to evaluate on has {problem}")
+        if isinstance(self.observation, gym.spaces.Box):
+            return type(self)(theirs.observation, self.action)
+        with refusing(f"the env's observations are not the policy's {self.observation}"):
+            self.flatten(theirs.observation.sample())  # by the keys' names
+        return self
 
 
 def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    kwargs: dict = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
-    try:
-        env = gym.make(env_id, **kwargs)
-    except Exception as error:
-        raise BadInput(
-            f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
-        ) from error
+    kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
+    with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
+        env: Any = gym.make(env_id, **kwargs)
+    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
+        way_out = "scale by constants instead, with TransformObservation or TransformReward"
+        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                robot: Any = env.unwrapped
-                robot.mujoco_renderer.camera_id = robot.model.camera("track").id
-        try:
+                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+        with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
-        except Exception as error:
-            way_out = "apt install libosmesa6 and set MUJOCO_GL=osmesa"
-            raise BadInput(f"cannot film {env_id}: {error} (for MuJoCo, {way_out})") from error
     return env
 
 
-def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
-    env = make_env(args, env_id, film=args.capture_video)
-    sizes = Spaces.of(env.observation_space, env.action_space).sizes
-    problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
-    require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
-    learned_flat = isinstance(spaces.observation, gym.spaces.Box)
-    return gym.wrappers.FlattenObservation(env) if learned_flat else env
+def play(env: Any, policy: Callable, seed: int, video: Path | None) -> float:
+    """The return of one episode."""
+    (obs, _), total = env.reset(seed=seed), 0.0
+    with camera(video, env.metadata.get("render_fps", 30)) as mp4:
+        for _ in range(env.spec.max_episode_steps or MAX_EVAL_STEPS):
+            if video:
+                mp4.append_data(env.render())
+            obs, reward, *ends, _ = env.step(policy(obs).reshape(env.action_space.shape))
+            total += np.asarray(reward).item()
+            if any(ends):
+                return total
+    print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
+    return total
 
 
-END_FLAGS = ("terminals", "timeouts", "episode_terminals")  # the last is d3rlpy's
+def camera(video: Path | None, fps: int) -> Any:
+    if not video:
+        return nullcontext()
+    video.parent.mkdir(exist_ok=True)
+    return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
+
+
+TERMINALS = ("terminals", "terminations", "terminated", "dones")
+TIMEOUTS = ("timeouts", "episode_terminals", "truncations", "truncated")
+OTHER_LAYOUTS = {
+    "data": "robomimic's or Isaac Lab's episodes",
+    "num_episodes": "d3rlpy 2.x's episodes",
+    "acts": "imitation's rollouts",
+    "episode_starts": "Stable-Baselines' rollouts",
+}
+HARMLESS_WRAPPERS = r"Record.*|.*Action|FlattenObservation|TimeLimit|OrderEnforcing"
 
 
 @dataclasses.dataclass
@@ -698,66 +723,75 @@ class Dataset:
     action: np.ndarray  # (N, actions), in [-1, 1]
     reward: np.ndarray  # (N,)
     next_obs: np.ndarray | None  # (N, obs), where the source has it
-    terminated: np.ndarray  # (N,)
+    terminated: np.ndarray  # (N,), no value bootstraps from here
     last: np.ndarray  # (N,), true on each episode's last row, however it ended
-    scaling: dict[str, np.ndarray]  # the "mean" and "std" that standardised the observations
-    spaces: Spaces
-    facts: dict  # for config.json
+    broken_off: np.ndarray  # (N,), true on the last row of an episode that was logged in part
+    task: dict  # for config.json
 
 
-def read_file(path: Path, keys: list[str]) -> dict[str, Any]:
+def require_layout(name: str, holds: str | None) -> None:
+    command = shlex.join(["convert_dataset", name, f"{Path(name).stem}_d4rl.npz"])
+    require(not holds, f"{name} holds {holds}, not D4RL's layout. Convert it with: {command}")
+
+
+def read_file(name: str, keys: list[str]) -> dict[str, Any]:
     """Those of `keys` that a file in D4RL's layout has."""
-    with np.load(path) if path.suffix.lower() == ".npz" else h5py.File(path) as file:
-        discrete = "discrete_action" in file and file["discrete_action"][()]  # d3rlpy's mark
-        require(not discrete, f"{path}: actions must be continuous, not discrete")
+    with np.load(name) if Path(name).suffix.lower() == ".npz" else h5py.File(name) as file:
+        if "observations" not in file:
+            require_layout(name, next((v for k, v in OTHER_LAYOUTS.items() if k in file), None))
+        if "discrete_action" in file:  # d3rlpy's mark
+            require(not file["discrete_action"][()], f"{name}: actions must not be discrete")
+            late = "d3rlpy before 1.0 wrote each reward one row late: shift them and add a version"
+            require("version" in file, f"{name} has no version key; {late}")
         return {key: file[key][()] for key in keys if key in file}
 
 
-def flatten_rows(space: Any, rows: Any) -> np.ndarray:
-    """gym.spaces.flatten, for a whole episode at once."""
+def flatten(space: Any, x: Any, rows: tuple[int, ...] = ()) -> Any:
+    """gym.spaces.flatten, for one observation or for rows of them, with no loss of precision."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
         parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
-        return np.hstack([flatten_rows(part, rows[key]) for key, part in parts])
+        return np.concatenate([flatten(part, x[key], rows) for key, part in parts], axis=-1)
     if isinstance(space, gym.spaces.Box):
-        return np.asarray(rows, np.float32).reshape(len(rows), -1)
-    return np.array([gym.spaces.flatten(space, row) for row in rows], np.float32)
+        return np.reshape(x, (*rows, -1))
+    return np.array([flatten(space, row) for row in x]) if rows else gym.spaces.flatten(space, x)
 
 
-def read_minari(name: str, keys: list[str]) -> tuple[dict[str, Any], minari.MinariDataset]:
-    """A Minari folder or id, downloaded if need be, in D4RL's layout."""
+def read_minari(name: str, keys: list[str]) -> tuple[dict[str, Any], dict]:
+    """A Minari folder or id, downloaded if need be: its columns, and its metadata."""
+    is_table = Path(name).suffix.lower() in (".csv", ".tsv", ".txt")
+    lerobot = "a LeRobot dataset" if Path(name, "meta", "info.json").exists() else None
+    require_layout(name, "a table" if is_table and Path(name).exists() else lerobot)
     folder = Path(name) if Path(name).is_dir() else get_dataset_path(name)
     if not folder.is_dir():
         is_id = re.fullmatch(r"[\w/-]+-v\d+", name)
         require(is_id, f"{name} is no .npz, .h5 or .hdf5 file, folder or Minari id")
-        try:
+        with refusing(f"cannot download {name}; check the id and the network"):
             minari.download_dataset(name)
-        except Exception as error:
-            raise BadInput(f"cannot download {name}; check id and network: {error}") from error
-    folder = folder / "data" if (folder / "data").is_dir() else folder
-    # Without spaces, Minari would import whatever the metadata names in order to find them.
-    metadata = json.loads((folder / "metadata.json").read_bytes())
-    require({"observation_space", "action_space"} <= set(metadata), f"{name} must list its spaces")
-    source, episodes = minari.MinariDataset(folder), []
-    Spaces.of(source.observation_space, source.action_space)
-    for episode in source.iterate_episodes():
-        obs = flatten_rows(source.observation_space, episode.observations)
-        episodes.append(
-            {
-                "observations": obs[:-1],
-                "next_observations": obs[1:],
-                "actions": episode.actions,
-                "rewards": episode.rewards,
-                "terminals": episode.terminations,
-                "timeouts": np.arange(len(episode)) == len(episode) - 1,
-            }
-        )
-    require(episodes, f"{name} is empty")
-    keys = [key for key in keys if key in episodes[0]]
-    return {key: np.concatenate([episode[key] for episode in episodes]) for key in keys}, source
+    with refusing(f"cannot read {name}; if its download was interrupted, delete {folder}"):
+        data = folder / "data" if (folder / "data").is_dir() else folder
+        # Without spaces, Minari would import whatever the metadata names in order to find them.
+        about = json.loads((data / "metadata.json").read_bytes())
+        require({"observation_space", "action_space"} <= set(about), f"{name} must list its spaces")
+        source, columns = minari.MinariDataset(data), defaultdict(list)
+        about["spaces"] = Spaces.of(source.observation_space, source.action_space)
+        for episode in source.iterate_episodes():
+            obs = flatten(source.observation_space, episode.observations, (len(episode) + 1,))
+            columns["observations"].append(obs[:-1])
+            columns["next_observations"].append(obs[1:])
+            columns["actions"].append(episode.actions)
+            columns["rewards"].append(episode.rewards)
+            columns["terminals"].append(episode.terminations)
+            columns["timeouts"].append(np.arange(len(episode)) == len(episode) - 1)
+        require(columns, f"{name} is empty")
+        return {key: np.concatenate(columns[key]) for key in keys if key in columns}, about
 
 
-def clean_columns(name: str, columns: dict[str, Any], required: list[str]) -> None:
-    """Make each column float32 and (N, width) in place, or say what is wrong with it."""
+def read_columns(name: str, required: list[str]) -> tuple[dict[str, np.ndarray], dict]:
+    """Checked columns (N, width), in their own precision, and Minari's metadata if there is any."""
+    keys = [*required, *TERMINALS, *TIMEOUTS, "next_observations", "broken_off"]
+    with refusing(f"cannot read {name}; is it missing or cut off?"):
+        is_file = Path(name).suffix.lower() in (".npz", ".h5", ".hdf5")
+        columns, about = (read_file(name, keys), {}) if is_file else read_minari(name, keys)
     missing = [key for key in required if key not in columns]
     require(not missing, f"{name} has no {' and no '.join(missing)}: it needs {required}")
     rows = len(np.atleast_1d(columns["observations"]))
@@ -767,107 +801,171 @@ def clean_columns(name: str, columns: dict[str, Any], required: list[str]) -> No
         require(column.size, f"{name}: {key} is empty")
         require(column.dtype.kind in kinds, f"{name}: {key} must be {wanted}; got {column.dtype}")
         require(len(column) == rows, f"{name}: {key} has {len(column)} rows, observations {rows}")
-        with np.errstate(over="ignore"):
-            columns[key] = column = np.ascontiguousarray(column, np.float32).reshape(rows, -1)
-        widths = {"actions": column.shape[1], "observations": column.shape[1]}
-        widths["next_observations"] = columns["observations"].shape[1]
-        width = widths.get(key, 1)
+        columns[key] = column = column.reshape(rows, -1)
+        like = columns["observations"] if key.endswith("observations") else columns["actions"]
+        width = like.shape[1] if key.endswith(("observations", "actions")) else 1
         require(column.shape[1] == width, f"{name}: {key} is {column.shape[1]} wide, not {width}")
-        finite = np.isfinite(column).all(axis=1)
+        finite = (np.abs(column) < np.float32(3e38)).all(axis=1)
         require(finite.all(), f"{name}: {key} has NaN or infinity in row {finite.argmin()}")
+    return columns, about
 
 
 def fingerprint(arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(array.data)
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
 
-def choose_env(args: Args, source: minari.MinariDataset | None) -> Args:
-    """Fill in a Minari dataset's own env, if its id is registered. Nothing is imported for it."""
-    spec = source and source.env_spec
-    if args.env_id or not spec or spec.id not in gym.registry:
+def choose_env(args: Args, about: dict) -> Args:
+    """Fill in the task that a Minari dataset was made for. Nothing is imported for it."""
+    spec = json.loads(about.get("eval_env_spec") or about.get("env_spec") or "{}")
+    env_id = args.env_id or (spec.get("id") if spec.get("id") in gym.registry else None)
+    if not env_id or env_id.rpartition(":")[2] != spec.get("id"):
         return args
-    kwargs = spec.kwargs | {"max_episode_steps": spec.max_episode_steps, "render_mode": None}
-    kwargs = {key: value for key, value in kwargs.items() if value is not None}
-    kwargs |= parse_env_kwargs(args)
-    try:
-        make_env(own := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)), spec.id).close()
-    except BadInput as error:
-        print(f"The dataset's own env cannot be built: {error.__cause__}")
-        return args
-    for wrapper in spec.additional_wrappers:
-        print(f"The data was recorded through the wrapper {wrapper.name}; evaluation leaves it out")
-    return dataclasses.replace(own, env_id=spec.id)
+    kwargs = spec.get("kwargs", {}) | {"max_episode_steps": spec.get("max_episode_steps")}
+    kwargs = {k: v for k, v in kwargs.items() if v is not None and k != "render_mode"}
+    own = dataclasses.replace(args, env_id=env_id, env_kwargs=json.dumps(kwargs | env_kwargs(args)))
+    if not args.env_id:
+        try:
+            for name in [wrapper["name"] for wrapper in spec.get("additional_wrappers", [])]:
+                require(re.fullmatch(HARMLESS_WRAPPERS, name), f"it was recorded through {name}")
+            with make_env(own, env_id) as env:
+                about["spaces"].fitted_to(env)
+        except BadInput as error:
+            print(f"The dataset's own env cannot stand for its task: {error}")
+            return args
+    return own
 
 
-def choose_spaces(obs: np.ndarray, action: np.ndarray, env: Any, source: Any) -> Spaces:
-    """The env's spaces, else the Minari dataset's, else the data's own range."""
-    if (owner := env or source) is None:
-        bounds = gym.spaces.Box(action.min(axis=0), action.max(axis=0))
-        return Spaces(gym.spaces.Box(-np.inf, np.inf, obs.shape[1:]), bounds)
-    spaces = Spaces.of(owner.observation_space, owner.action_space)
-    sizes = obs.shape[1], action.shape[1]
-    problem = f"(observations, actions) are {sizes} wide, the env's {spaces.sizes}"
-    require(sizes == spaces.sizes, f"the dataset's {problem}: check --env-id and its version")
-    if source and source.observation_space == spaces.observation:
-        spaces.observation = source.observation_space  # equal Dicts may differ in their order
-    return spaces
+def fence(rows: np.ndarray, reach: float) -> np.ndarray:
+    """Bounds (2, width) that lie `reach` times the range of all but the rarest values beyond it."""
+    bounds, rare = [], min(len(rows) // 500 + 1, len(rows) // 10)
+    for column in rows.T:
+        ordered = np.sort(column).astype(float)
+        low, high = ordered[rare], ordered[-1 - rare]
+        margin = reach * (high - low)  # if high is low, the rare values are all that it says
+        bounds.append((low - margin, high + margin) if high > low else ordered[[0, -1]])
+    return np.transpose(bounds)
 
 
-def read_columns(name: str, needs: list[str]) -> tuple[dict[str, Any], Any]:
-    """Clean columns, and the Minari dataset that they came from, if any."""
-    keys = ["observations", "actions", *END_FLAGS, *needs]
-    try:
-        if Path(name).suffix.lower() in (".npz", ".h5", ".hdf5"):
-            columns, source = read_file(Path(name), keys), None
-        else:
-            columns, source = read_minari(name, keys)
-    except BadInput:
-        raise
-    except Exception as error:
-        raise BadInput(f"cannot read {name}; is it missing or cut off? {error}") from error
-    required = ["observations", "actions", "terminals"]
-    clean_columns(name, columns, [*required, "rewards"] if "rewards" in needs else required)
-    return columns, source
+def choose_scaling(args: Args, obs: np.ndarray) -> dict[str, list[float]]:
+    (low, high), mean, std = fence(obs, reach=5), [], []
+    for i, column in enumerate(obs.T):
+        tame = (column >= low[i]) & (column <= high[i])
+        if not tame.all():
+            print(f"Clipped wild values of observation {i}, the first in row {tame.argmin()}")
+        usual = column[tame].astype(float)
+        mean.append(usual.mean() if args.normalize_obs else 0.0)
+        std.append(usual.std() if args.normalize_obs and np.ptp(usual) else 1.0)
+    return {"low": low.tolist(), "high": high.tolist(), "mean": mean, "std": std}
 
 
-def last_rows(columns: dict[str, Any], limit: int | None) -> np.ndarray:
-    last = np.hstack([columns[key] != 0 for key in END_FLAGS if key in columns]).max(axis=1)
-    if not last.any():
-        length = limit or len(last)
-        last[length - 1 :: length] = True
-        print(f"The dataset has no end flags: its episodes are taken to be {length} steps long")
-    last[-1] = True
-    return last
+def standardise(obs: np.ndarray, scaling: dict) -> np.ndarray:
+    """In float64, so that an offset costs no precision. A large array goes a block at a time."""
+    if obs.ndim > 1 and len(obs) > 2**16:
+        return np.concatenate([standardise(block, scaling) for block in np.array_split(obs, 16)])
+    tame = np.clip(obs, scaling.get("low", -np.inf), scaling.get("high", np.inf), dtype=float)
+    return ((tame - scaling["mean"]) / scaling["std"]).astype(np.float32)
 
 
-def unit_actions(action: np.ndarray, bounds: gym.spaces.Box) -> np.ndarray:
-    low, high = (bound.ravel().astype(np.float32) for bound in (bounds.low, bounds.high))
-    if outside := np.count_nonzero((action < low) | (action > high)):
+def choose_spaces(columns: dict, env: Any, recorded: Spaces | None) -> Spaces:
+    """The policy's: the env's, in a Minari dataset's order of keys; else the data's own."""
+    obs, action = columns["observations"], columns["actions"]
+    if env:
+        spaces = Spaces.of(env.observation_space, env.action_space)
+        sizes = obs.shape[1], action.shape[1]
+        problem = f"(observations, actions) are {sizes} wide, the env's {spaces.sizes}"
+        require(sizes == spaces.sizes, f"the dataset's {problem}: check --env-id and its version")
+        return Spaces(recorded.fitted_to(env).observation, spaces.action) if recorded else spaces
+    if recorded:
+        return recorded
+    low, high = fence(action, reach=100)
+    wild = ((action < low) | (action > high)).any(axis=1)
+    way_out = "mend it, or give an --env-id for the bounds"
+    require(not wild.any(), f"actions has a wild value in row {wild.argmax()}: {way_out}")
+    exact = np.promote_types(action.dtype, np.float32)
+    bounds = gym.spaces.Box(action.min(axis=0), action.max(axis=0), dtype=exact.type)
+    return Spaces(gym.spaces.Box(-np.inf, np.inf, obs.shape[1:]), bounds)
+
+
+def action_scaling(bounds: gym.spaces.Box) -> dict[str, list[float]]:
+    low, high = bounds.low.ravel().astype(float), bounds.high.ravel().astype(float)
+    radius = np.where(high > low, (high - low) / 2, 1)
+    return {"mean": ((low + high) / 2).tolist(), "std": radius.tolist()}
+
+
+def unit_actions(action: np.ndarray, scaling: dict) -> np.ndarray:
+    size = np.abs(unit := standardise(action, scaling))
+    far = ((size > 5).mean(axis=0) > 0.1) | ((size > 1.01).mean(axis=0) > 0.95)
+    require(not far.any(), f"action {far.argmax()} is far outside its bounds: check its units")
+    if outside := np.count_nonzero(size > 1 + 1e-6):
         print(f"Clipped {outside} of {action.size} action values to the bounds")
-    return ((action - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1)).clip(-1, 1)
+    return unit.clip(-1, 1)
 
 
-def standardise(args: Args, columns: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Standardise the observations in place, and return the mean and std that did it."""
-    obs = columns["observations"]
-    mean, std = np.zeros_like(obs[0]), np.ones_like(obs[0])
-    if args.normalize_obs:
-        mean[:], std[:] = obs.mean(axis=0, dtype=float), obs.std(axis=0, dtype=float)
-        std[std < 1e-6] = 1  # a constant column
-    for key in {"observations", "next_observations"} & set(columns):
-        columns[key] -= mean
-        columns[key] /= std
-    return {"mean": mean, "std": std}
+def any_flag(columns: dict, keys: Iterable[str]) -> np.ndarray:
+    none = np.zeros((len(columns["actions"]), 1), bool)
+    return np.any([columns.get(key, none) != 0 for key in keys], axis=(0, 2))
 
 
-def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, Any, Dataset]:
-    """The arguments with the env filled in, that env if there is one, and the data.
+def find_jumps(columns: dict) -> np.ndarray:
+    """Rows whose next observation is not the next row's, beyond rounding."""
+    obs, jumps = columns["observations"], np.zeros(len(columns["actions"]), bool)
+    if (after := columns.get("next_observations")) is not None:
+        eps = max(np.finfo(x.dtype if x.dtype.kind == "f" else float).eps for x in (obs, after))
+        for i, (low, high) in enumerate(fence(obs, reach=0).T):
+            jumps[:-1] |= ~np.isclose(after[:-1, i], obs[1:, i], rtol=eps, atol=1e-5 * (high - low))
+    return jumps
 
-    `needs` says whether to read "rewards" and, where the source has them, "next_observations".
-    """
+
+def find_ends(
+    terminal: np.ndarray, cut: np.ndarray, limit: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each episode's last row, and the rows that end a bootstrap. `cut` marks the other ends."""
+    stays_up = terminal & np.append(terminal[1:], False) & ~cut
+    falls, gaps = terminal & ~stays_up, np.diff(np.flatnonzero(cut[:-1]))
+    last = cut | terminal
+    if stays_up.any() and (cut[falls].all() or len(gaps) > 1 and not np.ptp(gaps)):
+        last = cut.copy()  # the flag says "at the goal", and the episode goes on
+    elif stays_up.sum() >= falls.sum() > 2:
+        last = cut | falls
+    if (terminal & ~last).any():
+        print("The terminal flag stays up: it ends a bootstrap in each row, but not an episode")
+
+    row = np.arange(len(last))
+    age = row + 1 - np.maximum.accumulate(np.where(np.roll(last, 1), row, 0))
+    at_limit = age % limit == 0 if limit else np.zeros_like(last)
+    if not cut[:-1].any() and (at_limit & ~last).any():
+        print(f"No time limit is flagged, so episodes are cut at the env's: {limit} steps")
+        last |= at_limit
+    at_limit &= terminal & last & ~np.roll(stays_up, 1)
+    if terminal[:-1][last[:-1]].all() and at_limit.any():  # the flag is a plain "done"
+        print(f"Took {at_limit.sum()} terminal flags at step {limit} for the env's time limit")
+        terminal = terminal & ~at_limit
+    last[-1] = True
+    return last, terminal
+
+
+def as_it_began(args: Args, task: dict) -> tuple[Args, dict]:
+    """A resumed run keeps its env and its scaling, however this release would choose them."""
+    if not args.run_dir or not Checkpoints(args.run_dir).steps():
+        return args, task
+    saved, config = read_config(args.run_dir)
+    if config.get("dataset") != task["dataset"]:
+        return args, task  # and it will be refused
+    nothing_new = env_kwargs(args).items() <= env_kwargs(saved).items()
+    if nothing_new and args.env_id in (None, saved.env_id):
+        args = dataclasses.replace(args, env_id=saved.env_id, env_kwargs=saved.env_kwargs)
+    if "scaling" not in config:  # format 1 has it beside the policy
+        policy = Checkpoints(str(args.run_dir)).policy()
+        config["scaling"] = {name: policy[name].tolist() for name in ("mean", "std")}
+        config["action_scaling"] = action_scaling(Spaces.from_task(config).action)
+    return args, task | {name: config[name] for name in ("spaces", "scaling", "action_scaling")}
+
+
+def load_dataset(args: Args, needs: list[str]) -> tuple[Args, Dataset]:
+    """The arguments with the env filled in, and the data. `needs` names the columns used."""
     name = args.dataset or str(Path(__file__).parent / "examples" / "pendulum.npz")
     if not args.dataset:
         ways = "a Minari id such as mujoco/halfcheetah/medium-v0, or a file from `python "
@@ -875,392 +973,425 @@ def load_dataset(args: Args, stack: ExitStack, needs: list[str]) -> tuple[Args, 
         bundled = args.env_id in (None, "Pendulum-v1") and Path(name).exists()
         require(bundled, f"--dataset is needed: {ways}")
         args = dataclasses.replace(args, env_id="Pendulum-v1")
-    columns, source = read_columns(name, needs)
-    args, env = choose_env(args, source), None
+    rewards = "rewards" in needs
+    columns, about = read_columns(name, ["observations", "actions", *["rewards"] * rewards])
+    keys = ["observations", "actions", "terminals", "timeouts", "episode_terminals", *needs]
+    content = (np.float32(columns[key]) for key in keys if key in columns)
+    args, task = as_it_began(args, {"dataset": fingerprint(content)})
+    args, env = args if "spaces" in task else choose_env(args, about), None
     if args.env_id:
-        env = stack.enter_context(make_env(args, args.env_id, film=args.capture_video))
+        (env := make_env(args, args.env_id)).close()
     else:
         require(not args.capture_video, "--capture-video needs an --env-id to evaluate on")
         print("There is no evaluation: give an --env-id that is installed to get one")
+    if "spaces" not in task:
+        spaces = choose_spaces(columns, env, about.get("spaces"))
+        task |= spaces.task | {"scaling": choose_scaling(args, columns["observations"])}
+        task["action_scaling"] = action_scaling(about.get("spaces", spaces).action)
 
-    spaces = choose_spaces(columns["observations"], columns["actions"], env, source)
-    metadata = source.storage.metadata if source else {}
-    reference = [float(metadata[k]) for k in ("ref_min_score", "ref_max_score") if k in metadata]
-    facts = {"dataset": fingerprint(columns.values()), "spaces": spaces.to_json()}
+    terminal, cut = any_flag(columns, TERMINALS), any_flag(columns, TIMEOUTS)
+    limit = env.spec.max_episode_steps if env and env.spec and not about else None
+    jumps, after = find_jumps(columns), columns.get("next_observations")
+    last, terminated = find_ends(terminal, cut | jumps & (jumps.mean() < 0.5), limit)
+    at_limits = jumps[:-1][(last & ~terminated)[:-1]]
+    if "next_observations" not in needs or at_limits.size and not at_limits.any():
+        after = None  # a logger that resets by itself wrote the next episode's start there
+    broken_off = any_flag(columns, ["broken_off"])
+    broken_off[-1] |= not (terminal[-1] or cut[-1])
+    reference = [float(about[key]) for key in ("ref_min_score", "ref_max_score") if key in about]
     dataset = Dataset(
-        scaling=standardise(args, columns),
-        obs=columns["observations"],
-        action=unit_actions(columns["actions"], spaces.action),
-        reward=columns.get("rewards", np.zeros_like(columns["terminals"]))[:, 0],
-        next_obs=columns.get("next_observations"),
-        terminated=columns["terminals"][:, 0] != 0,
-        last=last_rows(columns, time_limit(env)),
-        spaces=spaces,
-        facts=facts | {"reference": reference},
+        obs=standardise(columns["observations"], task["scaling"]),
+        action=unit_actions(columns["actions"], task["action_scaling"]),
+        reward=columns["rewards"][:, 0].astype(float) if rewards else np.zeros(len(last)),
+        next_obs=None if after is None else standardise(after, task["scaling"]),
+        terminated=terminated,
+        last=last,
+        broken_off=broken_off,
+        task=task | {"reference": reference, "minari": bool(about), "ends": fingerprint([last])},
     )
-    episodes = dataset.last.sum()
-    score = f", mean return {dataset.reward.sum(dtype=float) / episodes:.1f}"
-    print(f"{name}: {len(dataset.obs)} steps in {episodes} episodes{score if needs else ''}")
-    return args, env, dataset
+    score = f", mean return {dataset.reward.sum() / last.sum():.1f}" if rewards else ""
+    print(f"{name}: {len(last)} steps in {last.sum()} episodes{score}")
+    return args, dataset
 
 
-def updates_until_due(run: "Run") -> int:
-    """How many updates one call may run: up to the next log, evaluation or checkpoint."""
-    args = run.args
-    stops = (args.log_interval, args.eval_interval, args.checkpoint_interval, run.total)
-    longest = 100 if run.clock else 1  # a signal is heard soon; the call that compiles is short
-    return min(longest, *(stop - run.step % stop for stop in stops if stop))
-
-
-def make_policy(args: Args, spaces: Spaces, saved: Params) -> Callable[[Any], np.ndarray]:
-    action = partial(deterministic_action, Actor(args, spaces.sizes[1]), saved["actor"])
-    mean, std = np.asarray(saved["mean"]), np.asarray(saved["std"])
-    return lambda obs: spaces.to_env(np.asarray(action((spaces.flatten(obs) - mean) / std)))
-
-
-def evaluate_offline(run: "Run", env: Any, dataset: Dataset, saved: Params) -> None:
-    policy = make_policy(run.args, dataset.spaces, saved)
-    returns = evaluate(run.args, env, policy, run.films()) if env else []
-    if returns and len(dataset.facts["reference"]) == 2:
-        random, expert = dataset.facts["reference"]
-        score = 100 * (np.mean(returns) - random) / (expert - random)
-        run.log(run.step, {"eval/normalized_score": score})
-    run.log_evaluation(returns)
-
-
-@partial(jax.jit, static_argnames="actor")
-def deterministic_action(actor: Any, params: Params, obs: Array) -> Array:
-    return jnp.tanh(actor.apply(params, obs).mean)
-
-
-def load_spaces(config: dict) -> Spaces:
-    return Spaces.of(*map(deserialize_space, config["spaces"]))
+def make_policy(args: Args, task: dict, spaces: Spaces, saved: Params) -> Callable:
+    lists = task.get("scaling") or {key: saved[key] for key in ("mean", "std")}  # as in format 1
+    scale = partial(standardise, scaling={key: np.array(x) for key, x in lists.items()})
+    action = partial(deterministic_action, args, spaces.sizes[1], saved.get("actor", saved))
+    return lambda obs: spaces.to_env(np.asarray(action(scale(flatten(spaces.observation, obs)))))
 
 
 def load_policy(run_dir: str | Path) -> Callable[[Any], np.ndarray]:
     """The newest saved policy: a raw observation in, the deterministic action in env units out."""
     args, config = read_config(run_dir)
-    return make_policy(args, load_spaces(config), read_policy(run_dir))
-
-
-def evaluate(args: Args, env: gym.Env, policy: Callable, films: list[Path]) -> list[float]:
-    """Each episode's return. The first episodes are filmed, one to each of `films`."""
-    returns = [0.0] * args.eval_episodes
-    for episode in range(args.eval_episodes):
-        obs, _ = env.reset(seed=1_000_000 * args.seed + episode)
-        with camera(env, films[episode] if episode < len(films) else None) as shoot:
-            for _ in range(time_limit(env) or MAX_EVAL_STEPS):
-                shoot()
-                action = policy(obs).reshape(env.action_space.shape)
-                obs, reward, terminated, truncated, _ = env.step(action)
-                returns[episode] += float(reward)
-                if terminated or truncated:
-                    break
-            else:
-                print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
-    return returns
-
-
-def time_limit(env: gym.Env | None) -> int | None:
-    return env.spec.max_episode_steps if env and env.spec else None
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
+    return make_policy(args, config, Spaces.from_task(config), Checkpoints(run_dir).policy())
 
 
 @contextmanager
-def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
-    """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
-    if path is None:
-        yield lambda: None
+def open_evaluation(args: Args, task: dict) -> Iterator[Callable | None]:
+    def scores(params: Params, episodes: dict) -> dict[str, Any]:
+        policy = make_policy(args, task, spaces, params)
+        returns = [play(env, policy, *episode) for episode in episodes.items()]
+        if len(task["reference"]) < 2:
+            return {"episodic_return": returns}
+        random, expert = task["reference"]
+        normalized = 100 * (np.array(returns) - random) / (expert - random)
+        return {"episodic_return": returns, "normalized_score": normalized}
+
+    if not args.env_id:
+        require(not args.eval_only, "this run has no env of its own: give an --env-id")
+        yield None
         return
-    import imageio.v2 as imageio
-
-    path.parent.mkdir(exist_ok=True)
-    with imageio.get_writer(
-        path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
-    ) as mp4:
-        yield lambda: mp4.append_data(env.render())
+    with make_env(args, args.env_id, film=args.capture_video) as env:
+        spaces = Spaces.from_task(task).fitted_to(env)
+        if task.get("minari"):  # its bounds stand for the env's
+            spaces.action = Spaces.of(env.observation_space, env.action_space).action
+        yield scores
 
 
-def zero_sums(update: Callable, *inputs: Any) -> Metrics:
-    """A zero for each metric that `update(*inputs)` returns, and one to count the updates."""
-    zero = jax.device_put(np.float32(0), jax.devices()[0])  # as later sums are: one compilation
-    return dict.fromkeys([*jax.eval_shape(update, *inputs)[1], "updates"], zero)
-
-
-def means(sums: Metrics) -> dict[str, float]:
-    totals = {tag: float(total) for tag, total in sums.items()}
-    updates = totals.pop("updates")
-    return {tag: total / updates for tag, total in totals.items() if updates}
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A draft to write to, which becomes `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{path.name}")
-    yield draft
+def write_whole(path: Path, text: str) -> None:
+    (draft := path.with_name(f".draft-{path.name}")).write_text(text, encoding="utf-8")
     draft.replace(path)
 
 
-def write_json(path: Path, content: dict) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
-
-
 def read_config(run_dir: str | Path) -> tuple[Args, dict]:
-    try:
+    with refusing(f"{run_dir} is not a run folder of this script"):
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values: dict = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
-        }
-        return Args(**values), config
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
+        flags: dict = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        ours = Path(run_dir, Path(__file__).name).exists()  # an edit may have removed a flag since
+        return Args(**{k: v for k, v in flags.items() if hasattr(Args, k) or not ours}), config
 
 
-def read_policy(run_dir: str | Path) -> Params:
-    folder = Path(run_dir, "checkpoints").resolve()
-    steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
-    require(steps, f"{run_dir} has no checkpoint yet")
-    return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
+class Folder:
+    """A run's settings and results, locked until `stack` closes. A resume must fit them."""
 
-
-def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
-    """Refuse any change that would alter training. Returns the saved config."""
-    saved, config = read_config(folder)
-    changes = [
-        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
-        for name, value in vars(args).items()
-        if value != getattr(saved, name)
-        and name not in FREE_FLAGS.split()
-        and not (name == total_flag and can_extend and value > getattr(saved, name))
-    ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
-    require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
-    return config
-
-
-def in_chunks(x: Array) -> ocp.SaveArgs:
-    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
-    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
-
-
-class Run:
-    """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
-
-    def __init__(
-        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
-    ) -> None:
-        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = re.sub(
-            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        self.path = path = Path(args.run_dir or Path("runs", re.sub("[/:]", "-", name))).resolve()
+        results = [*path.glob("result.json"), *path.glob("result_[0-9]*.json")]
+        ours = [*results, *path.glob("config.json"), *path.glob("checkpoints/*")]
+        used = ours or (path / Path(__file__).name).exists()
+        saved, self.old = read_config(path) if used else (args, {})
+        self.lock = filelock.FileLock(path / ".lock", timeout=0)
+        if used:  # a new folder is made later, so that bad input leaves none
+            self.hold(stack)
+
+        (total,) = flags_with("total")
+        self.total, self.old_total = getattr(args, total), getattr(saved, total)
+        result = "result.json" if self.total == self.old_total else f"result_{self.total}.json"
+        self.result = next(path.glob(result), None)  # if this very command has finished
+        self.finished_at = max((json.loads(r.read_bytes())["steps"] for r in results), default=0)
+        self.reached = max([self.finished_at, *Checkpoints(path).steps()])
+        fixed = any(getattr(args, name) for name in flags_with("fixes_total"))
+        movable = not fixed and (self.result or self.total > min(self.old_total, self.reached))
+        free = flags_with("free") + ([total] if movable else [])
+        changes = [
+            f"{dashed(name)} was {getattr(saved, name)}, not {value}"
+            for name, value in vars(args).items()
+            if value != getattr(saved, name) and name not in free
+        ] or [f"its {name} changed" for name, new in task.items() if self.old.get(name, new) != new]
+        problem = f"cannot resume {path}: {'; '.join(changes)}. Use a new --run-dir"
+        require(not changes or not self.reached, problem)  # with nothing to lose, it starts afresh
+        run_id = self.old["id"] if self.reached else os.urandom(16).hex()
+        self.config = {"format_version": FORMAT_VERSION, "args": vars(args), "id": run_id} | task
+
+    def hold(self, stack: ExitStack) -> None:
+        with refusing(f"--run-dir {self.path} is not writable"):
+            self.path.mkdir(parents=True, exist_ok=True)
+        with refusing(f"the folder is in use; if no run is alive, delete {self.lock.lock_file}"):
+            stack.enter_context(self.lock)
+
+    def begin(self, step: int) -> None:
+        """Write config.json, and keep each earlier result and each text of the script that ran."""
+        if (result := self.path / "result.json").exists():
+            kept = result.replace(self.path / f"result_{self.old_total}.json")
+            print(f"Extending a finished run to {self.total}; its checkpoints and {kept.name} stay")
+        packages = reversed([*importlib.metadata.distributions()])  # the first is the imported one
+        self.config["device"] = jax.devices()[0].device_kind
+        self.config["versions"] = {package.name: package.version for package in packages}
+        self.config["resumes"] = [*self.old.get("resumes", []), step] if step else []
+        write_whole(self.path / "config.json", json.dumps(self.config, indent=2))
+        script, copy = Path(__file__).read_text("utf-8"), self.path / Path(__file__).name
+        if step and copy.exists() and copy.read_text("utf-8") != script:
+            copy = copy.with_stem(f"{copy.stem}_from_{step}")
+            print(f"The script was edited since this run began; the new text is in {copy}")
+        write_whole(copy, script)
+        print(f"{'Resuming' if step else 'Training'} in {self.path}")
+
+
+class Checkpoints:
+    """checkpoints/{step}/ holds the training state, the policy alone, and the clock's progress."""
+
+    def __init__(self, run_dir: str | Path) -> None:
+        self.run_dir, self.path = run_dir, Path(run_dir, "checkpoints").resolve()
+        self.orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        if re.search(r"[\[\\]", self.path.as_posix()):  # Orbax misreads these, so a link hides them
+            self.scratch = TemporaryDirectory()
+            Path(self.scratch.name, "run").symlink_to(self.path.parent)
+            self.path = Path(self.scratch.name, "run", self.path.name)
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("*") if path.name.isdecimal())
+
+    def newest(self, **items: Any) -> tuple[int, Any]:
+        """Items of the newest whole one: one may be damaged, or be replaced as it is read."""
+        tried: set[int] = set()
+        while step := max(set(self.steps()) - tried, default=0):
+            try:
+                return step, self.orbax.restore(self.path / str(step), ocp.args.Composite(**items))
+            except Exception as error:
+                print(f"Checkpoint {step} cannot be read: {str(error)[:300]}")
+                tried.add(step)
+        raise BadInput(f"{self.run_dir} has no checkpoint that can be read")
+
+    def policy(self) -> Params:
+        return jax.device_put(self.newest(policy=ocp.args.PyTreeRestore())[1].policy)
+
+    def save(self, step: int, state: Any, progress: dict) -> None:
+        def in_chunks(x: Array) -> ocp.SaveArgs:  # faster than one, if they divide the rows
+            return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+        floats = (np.asarray(x) for x in jax.tree.leaves(state) if x.dtype == np.float32)
+        require_finite({"the training state": [(x.min(), x.max()) for x in floats]})
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
+            policy=ocp.args.StandardSave(jax.device_get(state.policy)),  # opens on any device
+            progress=ocp.args.JsonSave(progress),
         )
-        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        old: dict = {"id": uuid.uuid4().hex}
-        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, can_extend, facts)
-        has_result = (self.dir / "result.json").exists()
-        self.finished = has_result and old["args"][total_flag] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        self.open_checkpoints(stack)
-        if self.finished:
-            self.step = self.total
-            return
-        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
-        (self.dir / "result.json").unlink(missing_ok=True)
-        self.record({"id": old["id"], **facts})
-        self.open_logs(stack)
-        self.signal, self.clock = 0, 0.0
-        self.started = time.perf_counter() - self.progress["wall_seconds"]
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-            stack.callback(signal.signal, number, previous)
+        self.orbax.save(self.path / str(step), items, force=True)  # over a damaged one, too
 
-    def open_checkpoints(self, stack: ExitStack) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=self.args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
-        )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+    def prune(self, keep: int, after: int, until: int) -> None:
+        old = [self.path / str(step) for step in self.steps() if after < step <= until][:-keep]
+        for path in [*old, *self.path.glob("*-tmp*")]:  # the latter is what a kill cut off
+            shutil.rmtree(path)
 
-    def record(self, facts: dict) -> None:
-        """Write config.json, and keep a copy of each version of the script that ran."""
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        script, copy = Path(__file__), self.dir / Path(__file__).name
-        if copy.exists() and copy.read_bytes() != script.read_bytes():
-            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
-            print(f"{script.name} was edited since this run began; the new text is in {copy}")
-        with atomic(copy) as draft:
-            draft.write_bytes(script.read_bytes())
 
-    def open_logs(self, stack: ExitStack) -> None:
+class Logs:
+    """Scalars for TensorBoard and, with --track, for W&B, whose failures never stop a run."""
+
+    def __init__(self, args: Args, folder: Folder, step: int, stack: ExitStack) -> None:
+        self.wandb: Any = None
+        if args.track:
+            import wandb
+
+            names: dict = {"id": folder.config["id"], "name": folder.path.name, "resume": "allow"}
+            with refusing("--track needs `wandb login` or WANDB_MODE=offline"):
+                self.wandb = wandb.init(args.wandb_entity, args.wandb_project_name, **names)
+            self.wandb.config.update(vars(args), allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.events = EventsWriter(str(folder.path / "events"), f".{time.time_ns()}")
+        stack.push(self.close)
+        first = step + 1 if step else 0  # START hides what was logged from here on
         self.write(first, session_log=SessionLog(status=SessionLog.START))
-        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        rows = "".join(f"|{name}|`{value}`|\n" for name, value in vars(args).items())
         self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
-    def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
-        import wandb
-
-        project, entity = self.args.wandb_project_name, self.args.wandb_entity
-        try:
-            run = wandb.init(entity, project, id=run_id, name=self.dir.name, resume="allow")
-        except wandb.Error as error:
-            raise BadInput(f"--track needs `wandb login` or WANDB_MODE=offline: {error}") from error
-        run.config.update(vars(self.args), allow_val_change=True)
-        run.define_metric("*", step_metric="global_step")
-        return stack.enter_context(run)
-
-    def read(self, item: str, how: Any) -> Any:
-        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
-
-    def restore(self, init: Callable[[], Any]) -> Any:
-        """The newest checkpoint's training state, or else `init()`."""
-        here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.checkpoints.latest_step():
-            return jax.jit(init, out_shardings=here)()
-        shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read("state", ocp.args.StandardRestore(shapes))
-
-    def advance(self, steps: int, timed: bool = True) -> None:
-        """Count steps and work out what is due. The first call, which compiled, is never timed."""
-        now = time.perf_counter()
-        if timed and self.clock:
-            self.progress["timed_steps"] += steps
-            self.progress["timed_seconds"] += now - self.clock
-        self.step, self.clock = self.step + steps, now
-        self.progress["wall_seconds"] = now - self.started
-        self.bar.update(steps)
-
-        def due(interval: int) -> bool:
-            return self.step >= self.total or (interval > 0 and self.step % interval < steps)
-
-        self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
-        self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
-
-    @property
-    def sps(self) -> float:
-        return self.progress["timed_steps"] / (self.progress["timed_seconds"] or math.inf)
 
     def write(self, step: int, **content: Any) -> None:
         self.events.write_event(Event(wall_time=time.time(), step=step, **content))
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
+    def add(self, step: int, scalars: dict[str, Any]) -> None:
         require_finite(scalars)
         for tag, value in scalars.items():
             self.write(step, summary=summary.scalar(tag, float(value)))
-        if self.wandb:
-            self.wandb.log(scalars | {"global_step": step})
-
-    def log_episode(self, step: int, total: float, length: int) -> None:
-        self.log(step, {"charts/episodic_return": total, "charts/episodic_length": length})
-        self.bar.set_postfix_str(f"return {total:.1f}", refresh=False)
-
-    def log_progress(self, scalars: dict[str, float]) -> None:
-        speed = {"charts/SPS": self.sps} if self.sps else {}
-        self.log(self.step, scalars | speed | {"charts/seconds": self.progress["wall_seconds"]})
         self.events.flush()
+        with suppress(Exception):
+            self.wandb and self.wandb.log(scalars | {"global_step": step})
 
-    def films(self) -> list[Path]:
-        count = self.args.eval_episodes if self.step >= self.total else 1
-        return film_paths(self.args, self.dir, f"step-{self.step}")[:count]
+    def close(self, kind: Any, error: Any, trace: Any) -> None:
+        with suppress(Exception):  # a signal's SystemExit is no failure
+            self.wandb and self.wandb.finish(exit_code=int(isinstance(error, Exception)))
+        self.events.close()
 
-    def log_evaluation(self, returns: list[float]) -> None:
-        self.progress["eval_returns"] = returns
-        if returns:
-            self.log(self.step, {"eval/episodic_return": float(np.mean(returns))})
-            self.bar.write(f"step {self.step}: {describe(returns)}")
-        self.clock = time.perf_counter()
 
-    def save(self, state: Any, policy: Params) -> None:
-        """Write a checkpoint, and exit if a signal asked for that."""
-        floats = [x for x in jax.tree.leaves(state) if x.dtype == np.float32]
-        require_finite(
-            {"the training state": [(np.min(x), np.max(x)) for x in map(np.asarray, floats)]}
-        )
-        self.events.flush()
-        self.progress["wall_seconds"] = time.perf_counter() - self.started
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
-            policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
-            progress=ocp.args.JsonSave(self.progress),
-        )
-        self.checkpoints.save(self.step, args=items)
-        self.clock = time.perf_counter()
-        if self.signal and self.step < self.total:
-            self.bar.write(f"Saved step {self.step}. Resume by adding --run-dir {self.dir}")
+class Clock:
+    """The seconds of a run over all its resumes, and the rate of its steady training."""
+
+    def __init__(self, saved: dict) -> None:
+        self.totals, self.last = defaultdict(float, saved), time.perf_counter()
+
+    def tick(self, timed_steps: int = 0) -> None:
+        """Count the time since the last tick, as training's if it took `timed_steps`."""
+        seconds, self.last = time.perf_counter() - self.last, time.perf_counter()
+        self.seconds = self.totals["wall_seconds"] = self.totals["wall_seconds"] + seconds
+        self.totals["timed_steps"] += timed_steps
+        self.totals["timed_seconds"] += seconds if timed_steps else 0
+        self.sps = self.totals["timed_steps"] / (self.totals["timed_seconds"] or math.inf)
+
+
+class AlreadyFinished(Exception):
+    """Leaves `train` quietly."""
+
+
+class Run:
+    """What `train` calls: `restore` once, and then `record` until it is `done`."""
+
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
+        self.play = args.eval_episodes and stack.enter_context(open_evaluation(args, task))
+        self.args, self.stack, self.folder = args, stack, Folder(args, task, stack)
+        self.checkpoints = Checkpoints(self.folder.path)
+        self.step = self.saved_step = self.signal = 0
+        self.done = self.learning = self.saving = False
+        self.sums: Metrics = {}  # since the last log
+
+    def restore(self, init: Callable[[], Any]) -> Any:
+        """The newest checkpoint's state, or else `init()`. Nothing changes unless that works."""
+        folder, stack, here = self.folder, self.stack, jax.device_put(0, jax.devices()[0]).sharding
+        like = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
+        self.items = {"state": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+        if folder.result:
+            raise AlreadyFinished(f"This run is already finished: see {folder.result}")
+        require_memory(self.args, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like)))
+        folder.hold(stack)
+        if folder.reached:
+            step, saved = self.checkpoints.newest(**self.items)
+        else:
+            step, saved = 0, {"state": jax.jit(init, out_shardings=here)()}
+        self.state, self.clock = saved["state"], Clock(saved.get("progress", {}))
+        self.step, self.saved_step, self.done = step, step, step >= folder.total
+        self.logs = Logs(self.args, folder, step, stack)
+        folder.begin(step)
+        self.bar = stack.enter_context(tqdm(initial=step, total=folder.total, disable=None))
+        for number in [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]:
+            if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # nohup
+                stack.callback(signal.signal, number, signal.signal(number, self.hear))
+        return self.state
+
+    def record(self, steps: int, state: Any, sums: Metrics, ended: Any = None) -> None:
+        """`ended` has an episode's "return" and "length" at each step that ended one, or else 0."""
+        self.state, self.step, args = state, self.step + steps, self.args
+        sums = jax.block_until_ready(sums)
+        self.sums = add_up(self.sums, sums) if self.sums else sums
+        self.clock.tick(steps if self.learning else 0)  # not the warm-up, nor what compiled
+        self.learning = self.learning or float(sums["updates"]) > 0
+        self.done = self.step >= self.folder.total
+        self.bar.update(steps)
+        for i in np.flatnonzero(ended["length"] if ended else 0).tolist():
+            episode = {f"charts/episodic_{k}": ended[k].flat[i] for k in ("return", "length")}
+            self.logs.add(self.step - steps + i + 1, episode)
+
+        save_due = self.step % args.checkpoint_interval < steps or self.done or self.signal
+        if save_due or self.step % args.log_interval < steps:
+            totals = {tag: float(total) for tag, total in self.sums.items()}
+            updates, charts = totals.pop("updates"), {"charts/seconds": self.clock.seconds}
+            charts |= {"charts/SPS": self.clock.sps} if self.clock.sps else {}
+            means = {tag: total / updates for tag, total in totals.items() if updates}
+            self.logs.add(self.step, means | charts)
+            self.sums = {}
+        if save_due:
+            self.save()
+        if self.signal and not self.done:
+            sys.exit(128 + self.signal)
+        if args.eval_interval and self.step % args.eval_interval < steps and not self.done:
+            self.evaluate(videos=1)
+
+    def can_save(self) -> bool:
+        """False during a save, and while a jitted call has been given the state's memory."""
+        return not self.saving and not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+
+    def hear(self, number: int, _: Any) -> None:
+        """A signal is obeyed at the next `record`. A second one, at once: the env may hang."""
+        again, self.signal = self.signal, self.signal or number
+        if again and self.can_save():
             sys.exit(128 + self.signal)
 
-    def finish(self) -> None:
-        if self.finished:
-            print(f"{self.dir} is already finished")
-            return
-        returns = self.progress["eval_returns"]
-        result = {"steps": self.step, "eval_returns": returns}
-        result["eval_return_mean"] = float(np.mean(returns)) if returns else None
-        result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
-        write_json(self.dir / "result.json", result)
+    def save(self) -> None:
+        if self.step > self.saved_step and self.can_save():
+            require_finite(self.sums)
+            self.saving = True
+            self.checkpoints.save(self.step, self.state, self.clock.totals)
+            self.checkpoints.prune(self.args.keep_checkpoints, self.folder.finished_at, self.step)
+            self.saved_step, self.saving = self.step, False
+            self.clock.tick()
+
+    def evaluate(self, videos: int) -> list[float]:
+        name = self.folder.path / "videos" / f"step-{self.step}"
+        scores = self.play and evaluate(self.args, self.play, self.state.policy, name, videos) or {}
+        self.logs.add(self.step, {f"eval/{tag}": np.mean(x) for tag, x in scores.items()})
+        self.clock.tick()
+        return scores.get("episodic_return", [])
 
 
-def describe(returns: list[float]) -> str:
-    return f"return {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+@contextmanager
+def open_run(args: Args, task: dict) -> Iterator[Run]:
+    """Whatever ends the block, the newest good state is saved. A resume needs the same `task`."""
+    with ExitStack() as stack:
+        run = Run(args, task, stack)
+        try:
+            yield run
+            returns = run.evaluate(videos=args.eval_episodes)
+        except AlreadyFinished as notice:
+            return print(notice)
+        except BaseException as error:
+            with suppress(FloatingPointError):
+                run.save()
+            if run.saved_step and not isinstance(error, BadInput):
+                way_on = f"Resume by adding --run-dir {shlex.quote(str(run.folder.path))}"
+                tqdm.write(f"Saved step {run.saved_step}. {way_on}", sys.stderr)
+            if run.signal and not run.saving:  # it may have ended the env's own process too
+                sys.exit(128 + run.signal)
+            raise
+        result = {"steps": run.step, "eval_returns": returns}
+        result["eval_return_mean"] = np.mean(returns) if returns else None
+        result |= {"sps": run.clock.sps or None, "wall_seconds": run.clock.seconds}
+        write_whole(run.folder.path / "result.json", json.dumps(result, indent=2))
 
 
-def eval_only_args(run_dir: str) -> Args:
-    """The command line again, with the saved run's flags as its defaults."""
-    saved, _ = read_config(run_dir)
+def steps_until_due(run: Run, most: int) -> int:
+    """How far one call to the device may go. The first, which compiles, takes one step."""
+    stops = run.args.log_interval, run.args.eval_interval, run.args.checkpoint_interval
+    gaps = [stop - run.step % stop for stop in (*stops, most, run.folder.total) if stop]
+    return min(gaps) if run.step else 1
+
+
+def evaluate(args: Args, play: Any, policy: Params, name: Path, videos: int) -> dict:
+    """Each episode's scores. With --capture-video, the first `videos` episodes are filmed."""
+    files = {i: Path(f"{name}-episode-{i}.mp4") for i in range(videos) if args.capture_video}
+    episodes = {1_000_000 * args.seed + i: files.get(i) for i in range(args.eval_episodes)}
+    returns = (scores := play(policy, episodes))["episodic_return"]
+    spread = f"{np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+    tqdm.write(f"{name.name.replace('-', ' ')}: return {spread}")
+    return scores
+
+
+def evaluate_saved(run_dir: str) -> None:
+    """--eval-only, which reads the command line again with the run's flags as its defaults."""
+    saved, config = read_config(run_dir)
     episodes = saved.eval_episodes or Args.eval_episodes
-    saved = dataclasses.replace(saved, eval_episodes=episodes, capture_video=False, track=False)
-    args = tyro.cli(Args, default=saved)
-    check_run_args(args)
+    args = parse(dataclasses.replace(saved, eval_episodes=episodes, capture_video=False))
+    for name, value in vars(args).items():
+        usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
+        require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
+    kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
-    return args
+    with open_evaluation(args, config) as play:
+        policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")
+        print("returns:", evaluate(args, play, policy, path, args.eval_episodes)["episodic_return"])
 
 
-def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
-    require(args.env_id, "this run has no env of its own: give an --env-id to evaluate on")
-    spaces = load_spaces(read_config(run_dir)[1])
-    with closing(open_eval_env(args, str(args.env_id), spaces)) as env:
-        return evaluate(args, env, load_policy(run_dir), films)
+def parse(defaults: Args) -> Args:
+    def whole(words: list[str]) -> int:  # 1e6 too
+        return int(str(float(words[0])).removesuffix(".0"))
+
+    spec = PrimitiveConstructorSpec(1, "INT", whole, lambda x: type(x) is int, lambda x: [str(x)])
+    (registry := ConstructorRegistry()).primitive_rule(lambda it: spec if it.type is int else None)
+    return tyro.cli(Args, default=defaults, registry=registry)
 
 
 def main() -> None:
-    args = tyro.cli(Args)
+    args = parse(Args())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores use the -v4 envs
     warnings.filterwarnings("ignore", "os.fork")  # starting ffmpeg is safe: it execs at once
     try:
         if args.eval_only:
-            require(folder := args.run_dir or "", "--eval-only needs --run-dir")
-            args = eval_only_args(folder)
-            returns = evaluate_saved(args, folder, film_paths(args, folder, f"seed-{args.seed}"))
-            print(f"returns: {returns}\n{describe(returns)}")
-        else:
-            train(args)
+            require(args.run_dir, "--eval-only needs --run-dir")
+            return evaluate_saved(str(args.run_dir))
+        check_flags(args)
+        train(args)
     except (BadInput, FloatingPointError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -12,20 +12,26 @@ import importlib.metadata
 import importlib.util
 import json
 import math
+import os
 import re
+import shlex
+import shutil
 import signal
 import sys
 import time
-import uuid
+import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
-from operator import itemgetter
+from operator import ge, gt, itemgetter, le
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import distrax
 import filelock
 import flax.linen as nn
 import jax
@@ -33,16 +39,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-import psutil
 import tyro
 from flax import struct
 from jax import Array
+from psutil import virtual_memory
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from common.atari import Atari
+
+
+def flag(default: Any, **rules: Any) -> Any:
+    """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
+
+    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    """
+    return dataclasses.field(default=default, metadata=rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,74 +66,74 @@ class Args:
 
     exp_name: str = Path(__file__).stem
     """the name of this experiment"""
-    seed: int = 1
+    seed: int = flag(1, at_least=0)
     """the seed of the networks, the sampling and the envs"""
     env_id: str = "BreakoutNoFrameskip-v4"
     """a GameNoFrameskip-v4 id, or ALE/Game-v5 for sticky actions"""
     env_kwargs: str = "{}"
     """JSON that sets max_num_frames_per_episode, repeat_action_probability or full_action_space"""
-    total_timesteps: int = 10_000_000
+    total_timesteps: int = flag(10_000_000, above=0, total=True)
     """steps of 4 frames to collect over all envs, rounded up to whole rollouts"""
-    num_envs: int = 8
+    num_envs: int = flag(8, above=0, size=True)
     """games played together"""
 
-    num_steps: int = 128
+    num_steps: int = flag(128, above=0, size=True)
     """steps of each env in a rollout"""
-    num_minibatches: int = 4
+    num_minibatches: int = flag(4, above=0)
     """minibatches that a rollout is split into"""
-    update_epochs: int = 4
+    update_epochs: int = flag(4, above=0)
     """passes over each rollout"""
-    learning_rate: float = 2.5e-4
+    learning_rate: float = flag(2.5e-4, above=0)
     """Adam's learning rate"""
-    anneal_lr: bool = True
+    anneal_lr: bool = flag(True, fixes_total=True)
     """lower the learning rate linearly to 0 at --total-timesteps"""
-    max_grad_norm: float = 0.5
+    max_grad_norm: float = flag(0.5, above=0)
     """clip the gradient to this norm"""
-    target_kl: float | None = None
+    target_kl: float | None = flag(None, above=0)
     """skip a rollout's remaining epochs once the KL estimate is above this"""
-    gamma: float = 0.99
+    gamma: float = flag(0.99, at_least=0, at_most=1)
     """the discount factor"""
-    gae_lambda: float = 0.95
+    gae_lambda: float = flag(0.95, at_least=0, at_most=1)
     """lambda of generalized advantage estimation"""
-    clip_coef: float = 0.1
+    clip_coef: float = flag(0.1, above=0)
     """how far the probability ratio, and the value, may move before it is clipped"""
     clip_vloss: bool = True
     """clip the value loss too"""
     norm_adv: bool = True
     """standardise the advantages of each minibatch"""
-    ent_coef: float = 0.01
+    ent_coef: float = flag(0.01, at_least=0)
     """the weight of the entropy bonus"""
-    vf_coef: float = 0.5
+    vf_coef: float = flag(0.5, at_least=0)
     """the weight of the value loss"""
 
-    run_dir: str | None = None
+    run_dir: str | None = flag(None, free=True)
     """the run's folder; give it again to resume; None is a new one under runs/"""
-    log_interval: int = 4_096
+    log_interval: int = flag(4_096, above=0, free=True)
     """steps between logged losses"""
-    eval_interval: int = 500_000
+    eval_interval: int = flag(500_000, at_least=0, free=True)
     """steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 10
+    eval_episodes: int = flag(10, at_least=0, free=True)
     """episodes per evaluation; 0 turns evaluation off"""
-    eval_greedy: bool = False
+    eval_greedy: bool = flag(False, free=True)
     """evaluate the most likely action, not a sampled one"""
-    checkpoint_interval: int = 100_000
+    checkpoint_interval: int = flag(100_000, above=0, free=True)
     """steps between checkpoints"""
-    keep_checkpoints: int = 1
+    keep_checkpoints: int = flag(1, above=0, free=True)
     """how many of the newest checkpoints to keep"""
     eval_only: bool = False
     """evaluate the policy saved in --run-dir and print its returns"""
-    capture_video: bool = False
+    capture_video: bool = flag(False, free=True, extra={"video": "imageio_ffmpeg"})
     """film the first episode of each evaluation, and every episode of the last"""
-    track: bool = False
+    track: bool = flag(False, free=True, extra={"wandb": "wandb"})
     """mirror the logs to Weights & Biases"""
-    wandb_project_name: str = "onefile-rl"
+    wandb_project_name: str = flag("onefile-rl", free=True)
     """the W&B project"""
-    wandb_entity: str | None = None
+    wandb_entity: str | None = flag(None, free=True)
     """the W&B team or user"""
 
 
 Params = Any  # a pytree of arrays
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 
 
 class ActorCritic(nn.Module):
@@ -127,16 +142,16 @@ class ActorCritic(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, frames: Array) -> tuple[Array, Array]:  # (B, 4, 84, 84) uint8
+    def __call__(self, frames: Array) -> tuple[distrax.Categorical, Array]:
         orthogonal = nn.initializers.orthogonal
         hidden = orthogonal(math.sqrt(2))
-        x = frames.transpose(0, 2, 3, 1) / 255
+        x = frames.transpose(0, 2, 3, 1) / 255  # from (B, 4, 84, 84) uint8
         for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             x = nn.relu(nn.Conv(features, (size, size), stride, "VALID", kernel_init=hidden)(x))
         x = nn.relu(nn.Dense(512, kernel_init=hidden)(x.reshape(len(x), -1)))
         logits = nn.Dense(self.num_actions, kernel_init=orthogonal(0.01))(x)
         value = nn.Dense(1, kernel_init=orthogonal(1.0))(x)
-        return nn.log_softmax(logits), value.squeeze(-1)  # (B, actions), (B,)
+        return distrax.Categorical(logits), value.squeeze(-1)
 
 
 class Batch(struct.PyTreeNode):
@@ -174,7 +189,6 @@ def policy_loss(log_ratio: Array, advantage: Array, clip_coef: float) -> tuple[A
     return loss, {
         "losses/policy_loss": loss,
         "losses/old_approx_kl": -log_ratio.mean(),
-        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
         "losses/clipfrac": (ratio != clipped).mean(),
     }
 
@@ -185,19 +199,18 @@ def value_loss(value: Array, old_value: Array, target: Array, clip_coef: float) 
     return 0.5 * jnp.maximum(jnp.square(value - target), jnp.square(clipped - target)).mean()
 
 
-def total_loss(args: Args, log_probs: Array, value: Array, batch: Batch) -> tuple[Array, Metrics]:
-    """The paper's equation 9, from the network's outputs (B, actions) and (B,).
-
-    On a CPU it gets a piece of the minibatch at a time, so each term must be a mean over rows.
-    """
-    log_prob = jnp.take_along_axis(log_probs, batch.action[:, None], axis=1).squeeze(1)
-    actor, metrics = policy_loss(log_prob - batch.log_prob, batch.advantage, args.clip_coef)
+def total_loss(
+    args: Args, policy: distrax.Categorical, value: Array, batch: Batch
+) -> tuple[Array, tuple[Array, Metrics]]:
+    """The paper's equation 9, and an estimate of the KL divergence from the policy that acted."""
+    log_ratio = policy.log_prob(batch.action) - batch.log_prob
+    kl, entropy = (jnp.expm1(log_ratio) - log_ratio).mean(), policy.entropy().mean()
+    actor, metrics = policy_loss(log_ratio, batch.advantage, args.clip_coef)
     value_clip = args.clip_coef if args.clip_vloss else math.inf
     critic = value_loss(value, batch.value, batch.target, value_clip)
-    entropy = -(jnp.exp(log_probs) * log_probs).sum(axis=-1).mean()
     loss = actor + args.vf_coef * critic - args.ent_coef * entropy
     metrics |= {"losses/value_loss": critic, "losses/entropy": entropy, "losses/total_loss": loss}
-    return loss, metrics
+    return loss, (kl, metrics | {"losses/approx_kl": kl})
 
 
 class State(struct.PyTreeNode):
@@ -206,6 +219,10 @@ class State(struct.PyTreeNode):
     params: Params
     opt_state: Any
     network: Any = struct.field(pytree_node=False)
+
+    @property
+    def policy(self) -> Params:
+        return self.params
 
 
 def optimizer(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
@@ -219,147 +236,123 @@ def init_state(args: Args, num_actions: int) -> State:
     return State(params, optimizer(args, args.learning_rate).init(params), network)
 
 
-@partial(jax.jit, static_argnames="network")
-def forward(network: Any, params: Params, obs: Array) -> tuple[Array, Array]:
-    return network.apply(params, obs)
+@jax.jit
+def act(state: State, obs: Array, seed: int) -> tuple[Array, Array, Array]:
+    """A sampled action for each env, its log-probability, and the observation's value."""
+    policy, value = state.network.apply(state.params, obs)
+    return *policy.sample_and_log_prob(seed=jax.random.key(seed)), value
 
 
-def predict(network: ActorCritic, params: Params, obs: np.ndarray) -> list[np.ndarray]:
-    """Log-probabilities (B, actions) and values (B,), on the host."""
-    return [np.asarray(output) for output in forward(network, params, obs)]
-
-
-def sample(log_probs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return (log_probs + rng.gumbel(size=log_probs.shape)).argmax(axis=-1)  # the Gumbel-max trick
+@partial(jax.jit, static_argnames="num_actions")
+def logits(num_actions: int, params: Params, obs: Array) -> Array:
+    """What evaluation and `load_policy` choose their action by."""
+    policy: Any = ActorCritic(num_actions).apply(params, obs[None])[0]
+    return policy.logits[0]
 
 
 def collect(
-    args: Args, state: State, envs: Atari, obs: np.ndarray, rng: np.random.Generator, run: "Run"
-) -> tuple[Batch, np.ndarray]:
-    """Play one rollout from `obs`. Returns it, with its advantages, and where it ended."""
-    shape, agent = (args.num_steps, args.num_envs), partial(predict, state.network, state.params)
+    args: Args, state: State, envs: Atari, obs: np.ndarray, rng: np.random.Generator
+) -> tuple[Batch, np.ndarray, dict]:
+    """Play one rollout from `obs`. Returns it, where it stopped, and the games that ended in it."""
+    shape = args.num_steps, args.num_envs
     frames, action = np.empty((args.num_steps, *obs.shape), np.uint8), np.empty(shape, np.int32)
-    log_prob, value, reward, final_value = np.zeros((4, *shape), np.float32)
+    log_prob, value, reward, final_value, score, length = np.zeros((6, *shape), np.float32)
     terminated, truncated = np.empty((2, *shape), bool)
-    for t in range(args.num_steps):
-        frames[t] = obs
-        log_probs, value[t] = agent(obs)
-        action[t] = sample(log_probs, rng)
-        log_prob[t] = log_probs[np.arange(args.num_envs), action[t]]
+    for t, seed in enumerate(rng.integers(2**31, size=args.num_steps).tolist()):
+        frames[t], (action[t], log_prob[t], value[t]) = obs, act(state, obs, seed)
         obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
+        score[t], length[t] = info["score"], info["length"] * info["game_over"]
         if truncated[t].any():
-            _, final_value[t] = agent(info["final_obs"])
-        for i in np.flatnonzero(info["game_over"]).tolist():
-            step = run.step + t * args.num_envs + i + 1
-            run.log_episode(step, info["score"][i], info["length"][i])
+            *_, final_value[t] = act(state, info["final_obs"], seed)
 
-    next_value = np.where(truncated, final_value, np.vstack([value[1:], agent(obs)[1]]))
+    *_, last_value = act(state, obs, seed)
+    next_value = np.where(truncated, final_value, np.vstack([value[1:], last_value]))
     advantage = gae(args, reward, value, next_value, terminated, truncated)
     batch = Batch(frames, action, log_prob, value, advantage, target=advantage + value)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch), obs
+    batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+    return batch, obs, {"return": score, "length": length}
 
 
-@partial(jax.jit, static_argnames="args", donate_argnames="total")
-def add_gradient(args: Args, state: State, total: Params, piece: Batch) -> tuple[Params, Metrics]:
-    """Add a piece's share to the gradient of its minibatch."""
-    share = len(piece.action) * args.num_minibatches / (args.num_envs * args.num_steps)
+def mean_over_pieces(fn: Callable, args: Args, state: State, batch: Batch) -> Any:
+    """`fn(args, state, batch)`, which must be a mean over rows, in pieces that fit a CPU's cache.
 
-    def objective(params: Params) -> tuple[Array, Metrics]:
-        log_probs, value = state.network.apply(params, piece.obs)
-        loss, metrics = total_loss(args, log_probs, value, piece)
-        return share * loss, optax.tree.scale(share, metrics)
-
-    grads, metrics = jax.grad(objective, has_aux=True)(state.params)
-    return optax.tree.add(total, grads), metrics
-
-
-@partial(jax.jit, static_argnames="args", donate_argnames=("state", "grads"))
-def apply_gradient(args: Args, state: State, grads: Params, lr: float) -> tuple[State, Params]:
-    """One step of Adam. Also returns the gradient's memory, zeroed for the next minibatch."""
-    updates, opt_state = optimizer(args, lr).update(grads, state.opt_state)
-    params = optax.apply_updates(state.params, updates)
-    return state.replace(params=params, opt_state=opt_state), optax.tree.zeros_like(grads)
-
-
-def pieces_of(args: Args, batch: Batch, rows: np.ndarray) -> Iterator[Batch]:
-    """A minibatch, its advantages standardised, in pieces that fit a CPU's cache: twice as fast."""
-    advantage = batch.advantage
-    if args.norm_adv:
-        advantage = (advantage - advantage[rows].mean()) / (advantage[rows].std(ddof=1) + 1e-8)
-    size = 32 if jax.default_backend() == "cpu" else len(rows)
-    for piece in np.split(rows, range(size, len(rows), size)):
-        yield jax.tree.map(itemgetter(piece), batch.replace(advantage=advantage))
-
-
-def learn(
-    args: Args, state: State, batch: Batch, lr: float, rng: np.random.Generator
-) -> tuple[State, list[dict[str, float]]]:
-    """Epochs of minibatch steps, and the metrics of each.
-
-    The loops are Python's because, on a CPU, XLA convolves many times slower inside its own.
+    The loop is Python's because, on a CPU, XLA convolves many times slower inside its own.
     """
-    grads, history = optax.tree.zeros_like(state.params), []
-    for _ in range(args.update_epochs):
-        for rows in np.split(rng.permutation(len(batch.action)), args.num_minibatches):
-            shares = []
-            for piece in pieces_of(args, batch, rows):
-                grads, metrics = add_gradient(args, state, grads, piece)
-                shares.append(metrics)
-            state, grads = apply_gradient(args, state, grads, lr)
-            history.append({tag: sum(float(share[tag]) for share in shares) for tag in metrics})
-        if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
-            break
-    return jax.block_until_ready(state), history
+    rows, total = len(batch.action), None
+    size = 32 if jax.default_backend() == "cpu" else rows
+    for start in range(0, rows, size):
+        piece = jax.tree.map(itemgetter(slice(start, start + size)), batch)
+        total = add_share(fn, args, state, piece, len(piece.action) / rows, total)
+    return total
 
 
-def rollout_metrics(batch: Batch) -> dict[str, float]:
-    variance = batch.target.var()
-    return {
+@partial(jax.jit, static_argnames=("fn", "args"), donate_argnames="total")
+def add_share(fn: Callable, args: Args, state: State, rows: Batch, share: float, total: Any) -> Any:
+    part = optax.tree.scale(share, fn(args, state, rows))
+    return part if total is None else optax.tree.add(total, part)
+
+
+def gradient(args: Args, state: State, batch: Batch) -> tuple[Params, tuple[Array, Metrics]]:
+    def objective(params: Params) -> tuple:
+        policy, value = state.network.apply(params, batch.obs)
+        return total_loss(args, policy, value, batch)
+
+    return jax.grad(objective, has_aux=True)(state.params)
+
+
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
+def descend(args: Args, state: State, grads: Params, lr: float) -> State:
+    updates, opt_state = optimizer(args, lr).update(grads, state.opt_state)
+    return state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
+
+
+def update(
+    args: Args, state: State, batch: Batch, lr: float, rng: np.random.Generator
+) -> tuple[State, Metrics]:
+    """Epochs of Adam's steps on shuffled minibatches. The metrics are summed over those steps."""
+    variance, history = batch.target.var(), []
+    of_rollout = {
         "losses/explained_variance": 1 - batch.advantage.var() / variance if variance else 0.0,
         "losses/mean_value": batch.value.mean(),
         "losses/mean_target": batch.target.mean(),
         "losses/mean_advantage": batch.advantage.mean(),
     }
+    for _ in range(args.update_epochs):
+        for rows in np.split(rng.permutation(len(batch.action)), args.num_minibatches):
+            minibatch = jax.tree.map(itemgetter(rows), batch)
+            if args.norm_adv:
+                centred = minibatch.advantage - minibatch.advantage.mean()
+                minibatch = minibatch.replace(advantage=centred / (centred.std(ddof=1) + 1e-8))
+            grads, (kl, metrics) = mean_over_pieces(gradient, args, state, minibatch)
+            state = descend(args, state, grads, lr)
+            history.append(metrics | of_rollout | {"charts/learning_rate": lr, "updates": 1})
+        if args.target_kl is not None and kl > args.target_kl:
+            break
+    return state, jax.tree.map(lambda *values: np.sum(values, dtype=np.float32), *history)
 
 
 def train(args: Args) -> None:
-    check_args(args)
-    with ExitStack() as stack:
-        envs = stack.enter_context(open_games(args, args.num_envs))
-        eval_env = stack.enter_context(open_games(args, 1, film=args.capture_video))
-        run = Run(args, stack, "total_timesteps", facts={}, can_extend=not args.anneal_lr)
+    rows, parts = args.num_envs * args.num_steps, args.num_minibatches
+    problem = f"--num-minibatches must divide the rollout's {rows} steps into parts of 2 or more"
+    require(rows % parts == 0 and rows > parts, problem)
+    require_memory(args, 3 * rows * 4 * 84 * 84 + args.num_envs * 1e6)  # frames, and emulators
+    with open_games(args, args.num_envs) as envs, open_run(args, task={}) as run:
         state = run.restore(partial(init_state, args, len(envs.actions)))
         obs, _ = envs.reset(seed=[args.seed, run.step])  # a resumed run starts fresh games
-        history: list[dict[str, float]] = []
-
-        while run.step < args.total_timesteps:
+        while not run.done:
             rng = np.random.default_rng([args.seed, run.step, 1])
             lr = args.learning_rate * (1 - run.step / args.total_timesteps * args.anneal_lr)
-            batch, obs = collect(args, state, envs, obs, rng, run)
-            state, minibatches = learn(args, state, batch, lr, rng)
-            of_rollout = rollout_metrics(batch)
-            history += [metrics | of_rollout for metrics in minibatches]
-            run.advance(len(batch.action))
-
-            if run.log_due:
-                means = {tag: float(np.mean([row[tag] for row in history])) for tag in history[0]}
-                run.log_progress(means | {"charts/learning_rate": lr})
-                history = []
-            if run.eval_due:
-                run.log_evaluation(evaluate(args, eval_env, state.params, run.films()))
-            if run.save_due:
-                run.save(state, policy=state.params)
-        run.finish()
+            batch, obs, games = collect(args, state, envs, obs, rng)
+            state, metrics = update(args, state, batch, lr, rng)
+            run.record(rows, state, metrics, ended=games)  # logs, saves and evaluates when due
 
 
 # ==================================================================================================
-# The algorithm ends here. Below is plumbing: envs, evaluation, the run's folder, the command line.
+# The algorithm ends here. Below is plumbing, which a fork need neither read nor edit.
 # ==================================================================================================
 
-FORMAT_VERSION = 1
-# These may change on resume.
-FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes capture_video track wandb_project_name wandb_entity eval_greedy"""
+FORMAT_VERSION = 2
+add_up = jax.jit(optax.tree.add)
 
 
 class BadInput(Exception):
@@ -371,385 +364,441 @@ def require(condition: object, message: str) -> None:
         raise BadInput(message)
 
 
-def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        ok = value is None or all(holds(x) and abs(x) < 2**31 for x in np.ravel(value))
-        require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Turns any failure into bad input, and says where it arose."""
+    try:
+        yield
+    except Exception as error:
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({Path(at.filename).name}, line {at.lineno})"
+        raise (error if isinstance(error, BadInput) else BadInput(f"{message}: {cause}")) from None
 
 
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            raise FloatingPointError(f"{name} is not finite; any earlier checkpoint is kept")
+            raise FloatingPointError(f"{name} is not finite; the last good checkpoint is kept")
 
 
-def check_run_args(args: Args) -> None:
-    require_range(args, "seed eval_interval eval_episodes", "0 or more", lambda x: x >= 0)
-    positive = "log_interval checkpoint_interval keep_checkpoints"
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    for wanted, module, extra in (
-        (args.track, "wandb", "wandb"),
-        (args.capture_video, "imageio_ffmpeg", "video"),
-    ):
-        missing = wanted and not importlib.util.find_spec(module)
-        require(not missing, f"{module} is missing: pip install '.[{extra}]' in the repository")
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags_with(rule: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(Args) if rule in field.metadata]
+
+
+def check_flags(args: Args) -> None:
+    for field in [f for f in dataclasses.fields(args) if getattr(args, f.name) != f.default]:
+        name, value = dashed(field.name), getattr(args, field.name)
+        rules = {"at_least": -(2**31), "at_most": 2**31 - 1, **field.metadata}
+        require(value != "", f"{name} is empty")
+        for number in [x for x in np.ravel(value).tolist() if isinstance(x, int | float)]:
+            for rule, holds in {"above": gt, "at_least": ge, "at_most": le}.items():
+                problem = f"{name} must be {rule.replace('_', ' ')} {rules.get(rule)}, not {number}"
+                require(rule not in rules or holds(number, rules[rule]), problem)
+        for other, wanted in rules.get("needs", {}).items():
+            words = {"True": other, "False": f"no_{other}"}.get(str(wanted), f"{other} {wanted}")
+            require(getattr(args, other, wanted) == wanted, f"{name} needs {dashed(words)}")
+        for extra, module in rules.get("extra", {}).items():
+            require(importlib.util.find_spec(module), f"{name} needs pip install '.[{extra}]'")
     require(args.eval_episodes or not args.capture_video, "--capture-video needs --eval-episodes")
 
 
-def check_args(args: Args) -> None:
-    check_run_args(args)
-    positive = """total_timesteps num_envs num_steps num_minibatches update_epochs learning_rate
-        max_grad_norm target_kl clip_coef"""
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    require_range(args, "ent_coef vf_coef", "0 or more", lambda x: x >= 0)
-    require_range(args, "gamma gae_lambda", "from 0 to 1", lambda x: 0 <= x <= 1)
-    rows = args.num_envs * args.num_steps
-    require(
-        rows % args.num_minibatches == 0 and rows // args.num_minibatches > 1,
-        f"--num-minibatches must divide the rollout's {rows} steps into parts of 2 or more",
-    )
-    frames = jax.ShapeDtypeStruct((2, rows, 4, 84, 84), np.uint8)  # one rollout and the next
-    check_memory(frames, "lower --num-envs or --num-steps")
+def raised_sizes(args: Args) -> list[str]:
+    sizes = flags_with("size")
+    return [k for k in sizes if np.sum(getattr(args, k) or 0) > np.sum(getattr(Args, k) or 0)]
 
 
-def check_memory(state: Any, way_out: str) -> None:
-    needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    memory = jax.devices()[0].memory_stats() or {"bytes_limit": psutil.virtual_memory().total}
-    sizes = f"{needed / 1e9:.1f} GB of memory and there are {memory['bytes_limit'] / 1e9:.1f}"
-    require(needed < memory["bytes_limit"], f"training needs {sizes}: {way_out}")
+def require_memory(args: Args, needed: float) -> None:
+    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", virtual_memory().total)
+    if jax.default_backend() == "cpu" and (cgroups := Path("/proc/self/cgroup")).exists():
+        for kind, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", cgroups.read_text()):
+            name = "memory.limit_in_bytes" if kind else "memory.max"
+            for folder in Path("/sys/fs/cgroup", kind, group, name).parents:  # a job's own limit
+                with suppress(OSError, ValueError):
+                    limit = min(limit, int((folder / name).read_text()))
+    way_out = "lower " + " or ".join(map(dashed, raised_sizes(args) or flags_with("size")))
+    require(needed < limit, f"{needed / 1e9:.1f} GB do not fit in {limit / 1e9:.1f} GB: {way_out}")
 
 
-def parse_env_kwargs(args: Args) -> dict:
-    try:
+def env_kwargs(args: Args) -> dict:
+    with refusing("""--env-kwargs must be JSON like '{"g": 9.8}'"""):
         return {**json.loads(args.env_kwargs)}
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"""--env-kwargs must be JSON like '{{"g": 9.8}}': {error}""") from error
+
+
+def camera(video: Path | None, fps: int) -> Any:
+    if not video:
+        return nullcontext()
+    video.parent.mkdir(exist_ok=True)
+    return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
 
 
 def open_games(args: Args, num_envs: int, film: bool = False) -> closing[Atari]:
-    try:
-        return closing(Atari(args.env_id, num_envs, film, **parse_env_kwargs(args)))
-    except (ValueError, TypeError) as error:
-        raise BadInput(
-            f"check --env-id {args.env_id}, --env-kwargs {args.env_kwargs}: {error}"
-        ) from error
+    with refusing(f"cannot build {args.env_id} with --env-kwargs {args.env_kwargs}"):
+        return closing(Atari(args.env_id, num_envs, film, **env_kwargs(args)))
 
 
-def network_of(params: Params) -> ActorCritic:
-    return ActorCritic(num_actions=len(params["params"]["Dense_1"]["bias"]))
+def make_policy(env: Atari, params: Params) -> Callable[[np.ndarray], np.ndarray]:
+    with refusing("the policy has another number of actions than this game"):
+        logits(len(env.actions), params, np.zeros((4, 84, 84), np.uint8))
+    return lambda obs: np.asarray(logits(len(env.actions), params, np.asarray(obs)))
 
 
 def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
     """The newest saved policy: a (4, 84, 84) uint8 stack in, the most likely action out."""
-    read_config(run_dir)
-    params = read_policy(run_dir)
-    agent = partial(predict, network_of(params), params)
-    return lambda obs: int(agent(np.asarray(obs)[None])[0].argmax())
-
-
-def evaluate(args: Args, env: Atari, params: Params, films: list[Path]) -> list[float]:
-    """The score of each whole game. The first games are filmed, one to each of `films`."""
-    agent, scores = partial(predict, network_of(params), params), []
-    for episode in range(args.eval_episodes):
-        seed = 1_000_000 * args.seed + episode
-        (obs, _), rng, game_over = env.reset(seed=seed), np.random.default_rng([seed, 0, 2]), False
-        with camera(env, films[episode] if episode < len(films) else None) as shoot:
-            while not game_over:
-                shoot()
-                log_probs, _ = agent(obs)
-                action = log_probs.argmax(axis=-1) if args.eval_greedy else sample(log_probs, rng)
-                obs, *_, info = env.step(action)
-                game_over = info["game_over"][0]
-        scores.append(float(info["score"][0]))
-    return scores
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
+    with open_games(read_config(run_dir)[0], 1) as env:
+        policy = make_policy(env, Checkpoints(run_dir).policy())
+    return lambda obs: int(policy(obs).argmax())
 
 
 @contextmanager
-def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
-    """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
-    if path is None:
-        yield lambda: None
-        return
-    import imageio.v2 as imageio
+def open_evaluation(args: Args, task: dict) -> Iterator[Callable]:
+    def play(params: Params, seed: int, video: Path | None) -> float:
+        with camera(video, fps=15) as mp4:
+            return env.play(make_policy(env, params), seed, args.eval_greedy, mp4)
 
-    path.parent.mkdir(exist_ok=True)
-    with imageio.get_writer(
-        path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
-    ) as mp4:
-        yield lambda: mp4.append_data(env.render())
+    with open_games(args, 1, film=args.capture_video) as env:
+        yield lambda params, games: {"episodic_return": [play(params, *g) for g in games.items()]}
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A draft to write to, which becomes `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{path.name}")
-    yield draft
+def write_whole(path: Path, text: str) -> None:
+    (draft := path.with_name(f".draft-{path.name}")).write_text(text, encoding="utf-8")
     draft.replace(path)
 
 
-def write_json(path: Path, content: dict) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
-
-
 def read_config(run_dir: str | Path) -> tuple[Args, dict]:
-    try:
+    with refusing(f"{run_dir} is not a run folder of this script"):
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values: dict = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
-        }
-        return Args(**values), config
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
+        flags: dict = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        ours = Path(run_dir, Path(__file__).name).exists()  # an edit may have removed a flag since
+        return Args(**{k: v for k, v in flags.items() if hasattr(Args, k) or not ours}), config
 
 
-def read_policy(run_dir: str | Path) -> Params:
-    folder = Path(run_dir, "checkpoints").resolve()
-    steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
-    require(steps, f"{run_dir} has no checkpoint yet")
-    return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
+class Folder:
+    """A run's settings and results, locked until `stack` closes. A resume must fit them."""
 
-
-def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
-    """Refuse any change that would alter training. Returns the saved config."""
-    saved, config = read_config(folder)
-    changes = [
-        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
-        for name, value in vars(args).items()
-        if value != getattr(saved, name)
-        and name not in FREE_FLAGS.split()
-        and not (name == total_flag and can_extend and value > getattr(saved, name))
-    ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
-    require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
-    return config
-
-
-def in_chunks(x: Array) -> ocp.SaveArgs:
-    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
-    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
-
-
-class Run:
-    """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
-
-    def __init__(
-        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
-    ) -> None:
-        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = re.sub(
-            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        self.path = path = Path(args.run_dir or Path("runs", re.sub("[/:]", "-", name))).resolve()
+        results = [*path.glob("result.json"), *path.glob("result_[0-9]*.json")]
+        ours = [*results, *path.glob("config.json"), *path.glob("checkpoints/*")]
+        used = ours or (path / Path(__file__).name).exists()
+        saved, self.old = read_config(path) if used else (args, {})
+        self.lock = filelock.FileLock(path / ".lock", timeout=0)
+        if used:  # a new folder is made later, so that bad input leaves none
+            self.hold(stack)
+
+        (total,) = flags_with("total")
+        self.total, self.old_total = getattr(args, total), getattr(saved, total)
+        result = "result.json" if self.total == self.old_total else f"result_{self.total}.json"
+        self.result = next(path.glob(result), None)  # if this very command has finished
+        self.finished_at = max((json.loads(r.read_bytes())["steps"] for r in results), default=0)
+        self.reached = max([self.finished_at, *Checkpoints(path).steps()])
+        fixed = any(getattr(args, name) for name in flags_with("fixes_total"))
+        movable = not fixed and (self.result or self.total > min(self.old_total, self.reached))
+        free = flags_with("free") + ([total] if movable else [])
+        changes = [
+            f"{dashed(name)} was {getattr(saved, name)}, not {value}"
+            for name, value in vars(args).items()
+            if value != getattr(saved, name) and name not in free
+        ] or [f"its {name} changed" for name, new in task.items() if self.old.get(name, new) != new]
+        problem = f"cannot resume {path}: {'; '.join(changes)}. Use a new --run-dir"
+        require(not changes or not self.reached, problem)  # with nothing to lose, it starts afresh
+        run_id = self.old["id"] if self.reached else os.urandom(16).hex()
+        self.config = {"format_version": FORMAT_VERSION, "args": vars(args), "id": run_id} | task
+
+    def hold(self, stack: ExitStack) -> None:
+        with refusing(f"--run-dir {self.path} is not writable"):
+            self.path.mkdir(parents=True, exist_ok=True)
+        with refusing(f"the folder is in use; if no run is alive, delete {self.lock.lock_file}"):
+            stack.enter_context(self.lock)
+
+    def begin(self, step: int) -> None:
+        """Write config.json, and keep each earlier result and each text of the script that ran."""
+        if (result := self.path / "result.json").exists():
+            kept = result.replace(self.path / f"result_{self.old_total}.json")
+            print(f"Extending a finished run to {self.total}; its checkpoints and {kept.name} stay")
+        packages = reversed([*importlib.metadata.distributions()])  # the first is the imported one
+        self.config["device"] = jax.devices()[0].device_kind
+        self.config["versions"] = {package.name: package.version for package in packages}
+        self.config["resumes"] = [*self.old.get("resumes", []), step] if step else []
+        write_whole(self.path / "config.json", json.dumps(self.config, indent=2))
+        script, copy = Path(__file__).read_text("utf-8"), self.path / Path(__file__).name
+        if step and copy.exists() and copy.read_text("utf-8") != script:
+            copy = copy.with_stem(f"{copy.stem}_from_{step}")
+            print(f"The script was edited since this run began; the new text is in {copy}")
+        write_whole(copy, script)
+        print(f"{'Resuming' if step else 'Training'} in {self.path}")
+
+
+class Checkpoints:
+    """checkpoints/{step}/ holds the training state, the policy alone, and the clock's progress."""
+
+    def __init__(self, run_dir: str | Path) -> None:
+        self.run_dir, self.path = run_dir, Path(run_dir, "checkpoints").resolve()
+        self.orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        if re.search(r"[\[\\]", self.path.as_posix()):  # Orbax misreads these, so a link hides them
+            self.scratch = TemporaryDirectory()
+            Path(self.scratch.name, "run").symlink_to(self.path.parent)
+            self.path = Path(self.scratch.name, "run", self.path.name)
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("*") if path.name.isdecimal())
+
+    def newest(self, **items: Any) -> tuple[int, Any]:
+        """Items of the newest whole one: one may be damaged, or be replaced as it is read."""
+        tried: set[int] = set()
+        while step := max(set(self.steps()) - tried, default=0):
+            try:
+                return step, self.orbax.restore(self.path / str(step), ocp.args.Composite(**items))
+            except Exception as error:
+                print(f"Checkpoint {step} cannot be read: {str(error)[:300]}")
+                tried.add(step)
+        raise BadInput(f"{self.run_dir} has no checkpoint that can be read")
+
+    def policy(self) -> Params:
+        return jax.device_put(self.newest(policy=ocp.args.PyTreeRestore())[1].policy)
+
+    def save(self, step: int, state: Any, progress: dict) -> None:
+        def in_chunks(x: Array) -> ocp.SaveArgs:  # faster than one, if they divide the rows
+            return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+        floats = (np.asarray(x) for x in jax.tree.leaves(state) if x.dtype == np.float32)
+        require_finite({"the training state": [(x.min(), x.max()) for x in floats]})
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
+            policy=ocp.args.StandardSave(jax.device_get(state.policy)),  # opens on any device
+            progress=ocp.args.JsonSave(progress),
         )
-        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        old: dict = {"id": uuid.uuid4().hex}
-        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, can_extend, facts)
-        has_result = (self.dir / "result.json").exists()
-        self.finished = has_result and old["args"][total_flag] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        self.open_checkpoints(stack)
-        if self.finished:
-            self.step = self.total
-            return
-        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
-        (self.dir / "result.json").unlink(missing_ok=True)
-        self.record({"id": old["id"], **facts})
-        self.open_logs(stack)
-        self.signal, self.clock = 0, 0.0
-        self.started = time.perf_counter() - self.progress["wall_seconds"]
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-            stack.callback(signal.signal, number, previous)
+        self.orbax.save(self.path / str(step), items, force=True)  # over a damaged one, too
 
-    def open_checkpoints(self, stack: ExitStack) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=self.args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
-        )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+    def prune(self, keep: int, after: int, until: int) -> None:
+        old = [self.path / str(step) for step in self.steps() if after < step <= until][:-keep]
+        for path in [*old, *self.path.glob("*-tmp*")]:  # the latter is what a kill cut off
+            shutil.rmtree(path)
 
-    def record(self, facts: dict) -> None:
-        """Write config.json, and keep a copy of each version of the script that ran."""
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        script, copy = Path(__file__), self.dir / Path(__file__).name
-        if copy.exists() and copy.read_bytes() != script.read_bytes():
-            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
-            print(f"{script.name} was edited since this run began; the new text is in {copy}")
-        with atomic(copy) as draft:
-            draft.write_bytes(script.read_bytes())
 
-    def open_logs(self, stack: ExitStack) -> None:
+class Logs:
+    """Scalars for TensorBoard and, with --track, for W&B, whose failures never stop a run."""
+
+    def __init__(self, args: Args, folder: Folder, step: int, stack: ExitStack) -> None:
+        self.wandb: Any = None
+        if args.track:
+            import wandb
+
+            names: dict = {"id": folder.config["id"], "name": folder.path.name, "resume": "allow"}
+            with refusing("--track needs `wandb login` or WANDB_MODE=offline"):
+                self.wandb = wandb.init(args.wandb_entity, args.wandb_project_name, **names)
+            self.wandb.config.update(vars(args), allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.events = EventsWriter(str(folder.path / "events"), f".{time.time_ns()}")
+        stack.push(self.close)
+        first = step + 1 if step else 0  # START hides what was logged from here on
         self.write(first, session_log=SessionLog(status=SessionLog.START))
-        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        rows = "".join(f"|{name}|`{value}`|\n" for name, value in vars(args).items())
         self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
-    def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
-        import wandb
-
-        project, entity = self.args.wandb_project_name, self.args.wandb_entity
-        try:
-            run = wandb.init(entity, project, id=run_id, name=self.dir.name, resume="allow")
-        except wandb.Error as error:
-            raise BadInput(f"--track needs `wandb login` or WANDB_MODE=offline: {error}") from error
-        run.config.update(vars(self.args), allow_val_change=True)
-        run.define_metric("*", step_metric="global_step")
-        return stack.enter_context(run)
-
-    def read(self, item: str, how: Any) -> Any:
-        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
-
-    def restore(self, init: Callable[[], Any]) -> Any:
-        """The newest checkpoint's training state, or else `init()`."""
-        here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.checkpoints.latest_step():
-            return jax.jit(init, out_shardings=here)()
-        shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read("state", ocp.args.StandardRestore(shapes))
-
-    def advance(self, steps: int, timed: bool = True) -> None:
-        """Count steps and work out what is due. The first call, which compiled, is never timed."""
-        now = time.perf_counter()
-        if timed and self.clock:
-            self.progress["timed_steps"] += steps
-            self.progress["timed_seconds"] += now - self.clock
-        self.step, self.clock = self.step + steps, now
-        self.progress["wall_seconds"] = now - self.started
-        self.bar.update(steps)
-
-        def due(interval: int) -> bool:
-            return self.step >= self.total or (interval > 0 and self.step % interval < steps)
-
-        self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
-        self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
-
-    @property
-    def sps(self) -> float:
-        return self.progress["timed_steps"] / (self.progress["timed_seconds"] or math.inf)
 
     def write(self, step: int, **content: Any) -> None:
         self.events.write_event(Event(wall_time=time.time(), step=step, **content))
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
+    def add(self, step: int, scalars: dict[str, Any]) -> None:
         require_finite(scalars)
         for tag, value in scalars.items():
             self.write(step, summary=summary.scalar(tag, float(value)))
-        if self.wandb:
-            self.wandb.log(scalars | {"global_step": step})
-
-    def log_episode(self, step: int, total: float, length: int) -> None:
-        self.log(step, {"charts/episodic_return": total, "charts/episodic_length": length})
-        self.bar.set_postfix_str(f"return {total:.1f}", refresh=False)
-
-    def log_progress(self, scalars: dict[str, float]) -> None:
-        speed = {"charts/SPS": self.sps} if self.sps else {}
-        self.log(self.step, scalars | speed | {"charts/seconds": self.progress["wall_seconds"]})
         self.events.flush()
+        with suppress(Exception):
+            self.wandb and self.wandb.log(scalars | {"global_step": step})
 
-    def films(self) -> list[Path]:
-        count = self.args.eval_episodes if self.step >= self.total else 1
-        return film_paths(self.args, self.dir, f"step-{self.step}")[:count]
+    def close(self, kind: Any, error: Any, trace: Any) -> None:
+        with suppress(Exception):  # a signal's SystemExit is no failure
+            self.wandb and self.wandb.finish(exit_code=int(isinstance(error, Exception)))
+        self.events.close()
 
-    def log_evaluation(self, returns: list[float]) -> None:
-        self.progress["eval_returns"] = returns
-        if returns:
-            self.log(self.step, {"eval/episodic_return": float(np.mean(returns))})
-            self.bar.write(f"step {self.step}: {describe(returns)}")
-        self.clock = time.perf_counter()
 
-    def save(self, state: Any, policy: Params) -> None:
-        """Write a checkpoint, and exit if a signal asked for that."""
-        floats = [x for x in jax.tree.leaves(state) if x.dtype == np.float32]
-        require_finite(
-            {"the training state": [(np.min(x), np.max(x)) for x in map(np.asarray, floats)]}
-        )
-        self.events.flush()
-        self.progress["wall_seconds"] = time.perf_counter() - self.started
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
-            policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
-            progress=ocp.args.JsonSave(self.progress),
-        )
-        self.checkpoints.save(self.step, args=items)
-        self.clock = time.perf_counter()
-        if self.signal and self.step < self.total:
-            self.bar.write(f"Saved step {self.step}. Resume by adding --run-dir {self.dir}")
+class Clock:
+    """The seconds of a run over all its resumes, and the rate of its steady training."""
+
+    def __init__(self, saved: dict) -> None:
+        self.totals, self.last = defaultdict(float, saved), time.perf_counter()
+
+    def tick(self, timed_steps: int = 0) -> None:
+        """Count the time since the last tick, as training's if it took `timed_steps`."""
+        seconds, self.last = time.perf_counter() - self.last, time.perf_counter()
+        self.seconds = self.totals["wall_seconds"] = self.totals["wall_seconds"] + seconds
+        self.totals["timed_steps"] += timed_steps
+        self.totals["timed_seconds"] += seconds if timed_steps else 0
+        self.sps = self.totals["timed_steps"] / (self.totals["timed_seconds"] or math.inf)
+
+
+class AlreadyFinished(Exception):
+    """Leaves `train` quietly."""
+
+
+class Run:
+    """What `train` calls: `restore` once, and then `record` until it is `done`."""
+
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
+        self.play = args.eval_episodes and stack.enter_context(open_evaluation(args, task))
+        self.args, self.stack, self.folder = args, stack, Folder(args, task, stack)
+        self.checkpoints = Checkpoints(self.folder.path)
+        self.step = self.saved_step = self.signal = 0
+        self.done = self.learning = self.saving = False
+        self.sums: Metrics = {}  # since the last log
+
+    def restore(self, init: Callable[[], Any]) -> Any:
+        """The newest checkpoint's state, or else `init()`. Nothing changes unless that works."""
+        folder, stack, here = self.folder, self.stack, jax.device_put(0, jax.devices()[0]).sharding
+        like = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
+        self.items = {"state": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+        if folder.result:
+            raise AlreadyFinished(f"This run is already finished: see {folder.result}")
+        require_memory(self.args, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like)))
+        folder.hold(stack)
+        if folder.reached:
+            step, saved = self.checkpoints.newest(**self.items)
+        else:
+            step, saved = 0, {"state": jax.jit(init, out_shardings=here)()}
+        self.state, self.clock = saved["state"], Clock(saved.get("progress", {}))
+        self.step, self.saved_step, self.done = step, step, step >= folder.total
+        self.logs = Logs(self.args, folder, step, stack)
+        folder.begin(step)
+        self.bar = stack.enter_context(tqdm(initial=step, total=folder.total, disable=None))
+        for number in [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]:
+            if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # nohup
+                stack.callback(signal.signal, number, signal.signal(number, self.hear))
+        return self.state
+
+    def record(self, steps: int, state: Any, sums: Metrics, ended: Any = None) -> None:
+        """`ended` has an episode's "return" and "length" at each step that ended one, or else 0."""
+        self.state, self.step, args = state, self.step + steps, self.args
+        sums = jax.block_until_ready(sums)
+        self.sums = add_up(self.sums, sums) if self.sums else sums
+        self.clock.tick(steps if self.learning else 0)  # not the warm-up, nor what compiled
+        self.learning = self.learning or float(sums["updates"]) > 0
+        self.done = self.step >= self.folder.total
+        self.bar.update(steps)
+        for i in np.flatnonzero(ended["length"] if ended else 0).tolist():
+            episode = {f"charts/episodic_{k}": ended[k].flat[i] for k in ("return", "length")}
+            self.logs.add(self.step - steps + i + 1, episode)
+
+        save_due = self.step % args.checkpoint_interval < steps or self.done or self.signal
+        if save_due or self.step % args.log_interval < steps:
+            totals = {tag: float(total) for tag, total in self.sums.items()}
+            updates, charts = totals.pop("updates"), {"charts/seconds": self.clock.seconds}
+            charts |= {"charts/SPS": self.clock.sps} if self.clock.sps else {}
+            means = {tag: total / updates for tag, total in totals.items() if updates}
+            self.logs.add(self.step, means | charts)
+            self.sums = {}
+        if save_due:
+            self.save()
+        if self.signal and not self.done:
+            sys.exit(128 + self.signal)
+        if args.eval_interval and self.step % args.eval_interval < steps and not self.done:
+            self.evaluate(videos=1)
+
+    def can_save(self) -> bool:
+        """False during a save, and while a jitted call has been given the state's memory."""
+        return not self.saving and not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+
+    def hear(self, number: int, _: Any) -> None:
+        """A signal is obeyed at the next `record`. A second one, at once: the env may hang."""
+        again, self.signal = self.signal, self.signal or number
+        if again and self.can_save():
             sys.exit(128 + self.signal)
 
-    def finish(self) -> None:
-        if self.finished:
-            print(f"{self.dir} is already finished")
-            return
-        returns = self.progress["eval_returns"]
-        result = {"steps": self.step, "eval_returns": returns}
-        result["eval_return_mean"] = float(np.mean(returns)) if returns else None
-        result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
-        write_json(self.dir / "result.json", result)
+    def save(self) -> None:
+        if self.step > self.saved_step and self.can_save():
+            require_finite(self.sums)
+            self.saving = True
+            self.checkpoints.save(self.step, self.state, self.clock.totals)
+            self.checkpoints.prune(self.args.keep_checkpoints, self.folder.finished_at, self.step)
+            self.saved_step, self.saving = self.step, False
+            self.clock.tick()
+
+    def evaluate(self, videos: int) -> list[float]:
+        name = self.folder.path / "videos" / f"step-{self.step}"
+        scores = self.play and evaluate(self.args, self.play, self.state.policy, name, videos) or {}
+        self.logs.add(self.step, {f"eval/{tag}": np.mean(x) for tag, x in scores.items()})
+        self.clock.tick()
+        return scores.get("episodic_return", [])
 
 
-def describe(returns: list[float]) -> str:
-    return f"return {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+@contextmanager
+def open_run(args: Args, task: dict) -> Iterator[Run]:
+    """Whatever ends the block, the newest good state is saved. A resume needs the same `task`."""
+    with ExitStack() as stack:
+        run = Run(args, task, stack)
+        try:
+            yield run
+            returns = run.evaluate(videos=args.eval_episodes)
+        except AlreadyFinished as notice:
+            return print(notice)
+        except BaseException as error:
+            with suppress(FloatingPointError):
+                run.save()
+            if run.saved_step and not isinstance(error, BadInput):
+                way_on = f"Resume by adding --run-dir {shlex.quote(str(run.folder.path))}"
+                tqdm.write(f"Saved step {run.saved_step}. {way_on}", sys.stderr)
+            if run.signal and not run.saving:  # it may have ended the env's own process too
+                sys.exit(128 + run.signal)
+            raise
+        result = {"steps": run.step, "eval_returns": returns}
+        result["eval_return_mean"] = np.mean(returns) if returns else None
+        result |= {"sps": run.clock.sps or None, "wall_seconds": run.clock.seconds}
+        write_whole(run.folder.path / "result.json", json.dumps(result, indent=2))
 
 
-def eval_only_args(run_dir: str) -> Args:
-    """The command line again, with the saved run's flags as its defaults."""
-    saved, _ = read_config(run_dir)
+def evaluate(args: Args, play: Any, policy: Params, name: Path, videos: int) -> dict:
+    """Each episode's scores. With --capture-video, the first `videos` episodes are filmed."""
+    files = {i: Path(f"{name}-episode-{i}.mp4") for i in range(videos) if args.capture_video}
+    episodes = {1_000_000 * args.seed + i: files.get(i) for i in range(args.eval_episodes)}
+    returns = (scores := play(policy, episodes))["episodic_return"]
+    spread = f"{np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+    tqdm.write(f"{name.name.replace('-', ' ')}: return {spread}")
+    return scores
+
+
+def evaluate_saved(run_dir: str) -> None:
+    """--eval-only, which reads the command line again with the run's flags as its defaults."""
+    saved, config = read_config(run_dir)
     episodes = saved.eval_episodes or Args.eval_episodes
-    saved = dataclasses.replace(saved, eval_episodes=episodes, capture_video=False, track=False)
-    args = tyro.cli(Args, default=saved)
-    check_run_args(args)
+    args = parse(dataclasses.replace(saved, eval_episodes=episodes, capture_video=False))
+    for name, value in vars(args).items():
+        usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
+        require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
+    kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
-    return args
+    with open_evaluation(args, config) as play:
+        policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")
+        print("returns:", evaluate(args, play, policy, path, args.eval_episodes)["episodic_return"])
 
 
-def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
-    params = read_policy(run_dir)
-    with open_games(args, 1, film=args.capture_video) as env:
-        actions = network_of(params).num_actions
-        require(len(env.actions) == actions, f"the policy has {actions} actions, unlike this game")
-        return evaluate(args, env, params, films)
+def parse(defaults: Args) -> Args:
+    def whole(words: list[str]) -> int:  # 1e6 too
+        return int(str(float(words[0])).removesuffix(".0"))
+
+    spec = PrimitiveConstructorSpec(1, "INT", whole, lambda x: type(x) is int, lambda x: [str(x)])
+    (registry := ConstructorRegistry()).primitive_rule(lambda it: spec if it.type is int else None)
+    return tyro.cli(Args, default=defaults, registry=registry)
 
 
 def main() -> None:
-    args = tyro.cli(Args)
+    args = parse(Args())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores use the -v4 envs
     warnings.filterwarnings("ignore", "os.fork")  # starting ffmpeg is safe: it execs at once
     try:
         if args.eval_only:
-            require(folder := args.run_dir or "", "--eval-only needs --run-dir")
-            args = eval_only_args(folder)
-            returns = evaluate_saved(args, folder, film_paths(args, folder, f"seed-{args.seed}"))
-            print(f"returns: {returns}\n{describe(returns)}")
-        else:
-            train(args)
+            require(args.run_dir, "--eval-only needs --run-dir")
+            return evaluate_saved(str(args.run_dir))
+        check_flags(args)
+        train(args)
     except (BadInput, FloatingPointError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,9 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "jax>=0.10",
-#   "minari>=0.6", "numpy>=2", "optax>=0.2.6", "orbax-checkpoint>=0.12", "psutil>=5.9",
-#   "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0", "h5py>=3.11",
+#   "distrax>=0.1.9", "filelock>=3.13", "flax>=0.12", "gymnasium[mujoco]>=1.4", "h5py>=3.11",
+#   "jax>=0.10", "minari>=0.6", "numpy>=2", "optax>=0.2.9", "orbax-checkpoint>=0.12",
+#   "psutil>=5.9", "tensorboardX>=2.6.4", "tqdm>=4.66", "tyro>=1.0",
 # ]
 # ///
 """Soft Actor-Critic (Haarnoja et al., arXiv 1801.01290 and 1812.05905) for continuous actions.
@@ -16,24 +16,31 @@ generalized state-dependent noise (Raffin et al., arXiv 2005.05719).
 """
 
 import dataclasses
+import hashlib
 import importlib.metadata
 import importlib.util
 import json
 import math
 import os
 import re
+import shlex
+import shutil
 import signal
 import sys
 import time
-import uuid
+import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
+from operator import ge, gt, le
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import distrax
 import filelock
 import flax.linen as nn
 import gymnasium as gym
@@ -43,17 +50,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-import psutil
 import tyro
 from flax import struct
 from flax.training.train_state import TrainState
 from jax import Array
-from jax.scipy.stats import norm
 from minari.serialization import deserialize_space, serialize_space
+from psutil import virtual_memory
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
+
+
+def flag(default: Any, **rules: Any) -> Any:
+    """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
+
+    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    """
+    return dataclasses.field(default=default, metadata=rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,96 +77,98 @@ class Args:
 
     exp_name: str = Path(__file__).stem
     """the name of this experiment"""
-    seed: int = 1
+    seed: int = flag(1, at_least=0)
     """the seed of the networks, the sampling and the envs"""
     env_id: str = "HalfCheetah-v4"
     """a Gymnasium id, or module:Name-v0 to import an env of your own"""
     env_kwargs: str = "{}"
     """a JSON object of arguments for gym.make"""
-    total_timesteps: int = 1_000_000
-    """transitions to collect, over all envs"""
-    num_envs: int = 1
+    total_timesteps: int = flag(1_000_000, above=0, total=True)
+    """transitions to collect, over all envs, rounded up to whole steps of the vector env"""
+    num_envs: int = flag(1, above=0, size=True)
     """envs stepped together"""
 
-    buffer_size: int = 1_000_000
+    buffer_size: int = flag(1_000_000, above=0, size=True)
     """transitions in the replay buffer"""
-    batch_size: int = 256
+    batch_size: int = flag(256, above=0, size=True)
     """transitions per update"""
-    learning_starts: int = 5_000
+    learning_starts: int = flag(5_000, at_least=0)
     """steps of uniform actions before the first update"""
-    gamma: float = 0.99
+    gamma: float = flag(0.99, at_least=0, at_most=1)
     """the discount factor"""
-    tau: float = 0.005
+    tau: float = flag(0.005, at_least=0, at_most=1)
     """how far the target critics move towards the critics"""
-    target_network_frequency: int = 1
+    target_network_frequency: int = flag(1, above=0)
     """updates between moves of the target critics"""
-    policy_lr: float = 3e-4
+    policy_lr: float = flag(3e-4, above=0)
     """the actor's learning rate"""
-    q_lr: float = 1e-3
+    q_lr: float = flag(1e-3, above=0)
     """the critics' learning rate"""
-    alpha_lr: float = 1e-3
+    alpha_lr: float = flag(1e-3, above=0)
     """the temperature's learning rate"""
-    max_grad_norm: float | None = None
+    max_grad_norm: float | None = flag(None, above=0)
     """clip the actor's and the critics' gradients to this norm"""
     autotune: bool = True
     """tune the temperature alpha towards the target entropy"""
-    initial_alpha: float = 1.0
+    initial_alpha: float = flag(1.0, above=0, needs={"autotune": True})
     """where a tuned temperature starts"""
-    target_entropy: float | None = None
+    target_entropy: float | None = flag(None, needs={"autotune": True})
     """the entropy to tune towards; None is minus the action size"""
-    alpha: float = 0.2
+    alpha: float = flag(0.2, at_least=0, needs={"autotune": False})
     """the fixed temperature, with --no-autotune"""
-    train_frequency: int = 1
+    train_frequency: int = flag(1, above=0)
     """steps of the vector env in a rollout; updates follow each rollout"""
-    episodes_per_rollout: int | None = None
+    episodes_per_rollout: int | None = flag(
+        None, above=0, needs={"num_envs": 1, "train_frequency": 1}
+    )
     """make a rollout this many whole episodes of one env instead"""
-    gradient_steps: int | None = None
+    gradient_steps: int | None = flag(None, above=0)
     """updates after a rollout; None is one per transition collected"""
     use_sde: bool = False
     """explore with state-dependent noise (gSDE)"""
-    sde_sample_freq: int = -1
+    sde_sample_freq: int = flag(-1, at_least=-1, needs={"use_sde": True})
     """steps between draws of gSDE's noise; -1 is once per rollout, so plain noise by default"""
-    use_sde_at_warmup: bool = False
+    use_sde_at_warmup: bool = flag(False, needs={"use_sde": True})
     """act with gSDE, not uniformly, before learning starts"""
-    log_std_init: float = -3.0
+    log_std_init: float = flag(-3.0, needs={"use_sde": True})
     """gSDE's initial log std"""
-    hidden_sizes: tuple[int, ...] = (256, 256)
+    hidden_sizes: tuple[int, ...] = flag((256, 256), above=0, size=True)
     """the hidden layers of the actor and of each critic"""
-    num_critics: int = 2
+    num_critics: int = flag(2, above=0, size=True)
     """critics in the ensemble; their minimum is the value"""
     layer_norm: bool = False
     """normalise the critics' hidden layers"""
 
-    save_dataset: str | None = None
-    """at the end, write the buffer to this .npz, .h5 or .hdf5 file in D4RL's layout"""
-    eval_env_id: str | None = None
+    save_dataset: str | None = flag(None, free=True)
+    """when the run stops, write the buffer to this new .npz, .h5 or .hdf5 file, in D4RL's layout"""
+    eval_env_id: str | None = flag(None, free=True)
     """the env to evaluate on; None is --env-id"""
-    run_dir: str | None = None
+    run_dir: str | None = flag(None, free=True)
     """the run's folder; give it again to resume; None is a new one under runs/"""
-    log_interval: int = 1_000
+    log_interval: int = flag(1_000, above=0, free=True)
     """steps between logged losses"""
-    eval_interval: int = 20_000
+    eval_interval: int = flag(20_000, at_least=0, free=True)
     """steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 10
+    eval_episodes: int = flag(10, at_least=0, free=True)
     """episodes per evaluation; 0 turns evaluation off"""
-    checkpoint_interval: int = 50_000
+    checkpoint_interval: int = flag(50_000, above=0, free=True)
     """steps between checkpoints"""
-    keep_checkpoints: int = 1
+    keep_checkpoints: int = flag(1, above=0, free=True)
     """how many of the newest checkpoints to keep"""
     eval_only: bool = False
     """evaluate the policy saved in --run-dir and print its returns"""
-    capture_video: bool = False
+    capture_video: bool = flag(False, free=True, extra={"video": "imageio_ffmpeg"})
     """film the first episode of each evaluation, and every episode of the last"""
-    track: bool = False
+    track: bool = flag(False, free=True, extra={"wandb": "wandb"})
     """mirror the logs to Weights & Biases"""
-    wandb_project_name: str = "onefile-rl"
+    wandb_project_name: str = flag("onefile-rl", free=True)
     """the W&B project"""
-    wandb_entity: str | None = None
+    wandb_entity: str | None = flag(None, free=True)
     """the W&B team or user"""
 
 
 Params = Any  # a pytree of arrays
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 
 
@@ -167,18 +184,17 @@ class MLP(nn.Module):
         return x
 
 
-class Policy(struct.PyTreeNode):
+class Normal(distrax.Normal):
+    def _sample_from_std_normal(self, key: Array, n: int) -> Array:
+        # For speed alone: flat and fenced off, noise is computed once, in SIMD, not at each use.
+        noise = jax.random.normal(key, (n * math.prod(self.batch_shape),))
+        return jax.lax.optimization_barrier(noise).reshape(n, *self.batch_shape)
+
+
+def tanh_normal(mean: Array, std: Array | float) -> distrax.Transformed:
     """A Gaussian squashed by tanh, so that actions lie in [-1, 1]."""
-
-    mean: Array  # (B, actions)
-    std: Array  # (B, actions)
-    features: Array  # (B, features), the actor's last hidden layer
-
-    def sample(self, noise: Array) -> tuple[Array, Array]:
-        """Actions made from N(0, 1) noise, so that gradients reach the actor, and their log π."""
-        u = self.mean + self.std * noise
-        log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))  # log tanh'(u), finite for any u
-        return jnp.tanh(u), (norm.logpdf(noise) - jnp.log(self.std) - log_slope).sum(axis=-1)
+    gaussian = distrax.Independent(Normal(mean, std), 1)
+    return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
 
 
 class Actor(nn.Module):
@@ -186,16 +202,21 @@ class Actor(nn.Module):
     action_size: int
 
     @nn.compact
-    def __call__(self, obs: Array) -> Policy:
+    def __call__(self, obs: Array, theta_key: Array | None = None) -> distrax.Transformed:
         features = MLP(self.args.hidden_sizes)(obs)
-        if self.args.use_sde:  # the distribution of mean + features @ theta, theta ~ N(0, sigma²)
-            init = nn.initializers.constant(self.args.log_std_init)
-            sigma = jnp.exp(self.param("log_sigma", init, (features.shape[-1], self.action_size)))
-            mean = nn.Dense(self.action_size)(features).clip(-2, 2)
-            return Policy(mean, jnp.sqrt(features**2 @ sigma**2 + 1e-6), features)
-        mean, log_std = jnp.split(nn.Dense(2 * self.action_size)(features), 2, axis=-1)
-        log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
-        return Policy(mean, jnp.exp(log_std), features)
+        if not self.args.use_sde:
+            mean, log_std = jnp.split(nn.Dense(2 * self.action_size)(features), 2, axis=-1)
+            log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
+            return tanh_normal(mean, jnp.exp(log_std))
+
+        # gSDE acts with mean + features @ theta, where theta ~ N(0, sigma²).
+        init = nn.initializers.constant(self.args.log_std_init)
+        sigma = jnp.exp(self.param("log_sigma", init, (features.shape[-1], self.action_size)))
+        mean = nn.Dense(self.action_size)(features).clip(-2, 2)
+        if theta_key is None:  # the distribution over all theta, for the losses
+            return tanh_normal(mean, jnp.sqrt(features**2 @ sigma**2 + 1e-6))
+        theta = sigma * jax.random.normal(theta_key, (len(obs), *sigma.shape))  # one for each env
+        return tanh_normal(mean + jnp.einsum("ef,efa->ea", features, theta), std=0.0)
 
 
 class Critic(nn.Module):
@@ -275,16 +296,14 @@ def critic_loss(q: Array, target: Array) -> tuple[Array, Metrics]:  # (critics, 
     return errors.sum(), metrics
 
 
-def actor_loss(q: Array, log_prob: Array, alpha: Array | float) -> tuple[Array, Metrics]:
-    """Minus the soft value of the policy's own actions, with q (critics, B) and log_prob (B,)."""
-    loss = (alpha * log_prob - q.min(axis=0)).mean()
-    return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}  # it tunes alpha
+def actor_loss(q: Array, log_prob: Array, alpha: Array | float) -> Array:  # (critics, B), (B,)
+    """Minus the soft value of the policy's own actions."""
+    return (alpha * log_prob - q.min(axis=0)).mean()
 
 
-def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
+def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> Array:
     """Raises alpha while the entropy is below its target, and lowers it while it is above."""
-    loss = log_alpha * (entropy - target_entropy)
-    return loss, {"losses/alpha_loss": loss}
+    return log_alpha * (entropy - target_entropy)
 
 
 class Agent(struct.PyTreeNode):
@@ -294,43 +313,43 @@ class Agent(struct.PyTreeNode):
     temperature: TrainState
 
 
-def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
-    """One optimizer step on `loss(params)`, which moves no other model."""
-    grads, metrics = jax.grad(loss, has_aux=True)(model.params)
-    return model.apply_gradients(grads=grads), metrics
+def descend(model: TrainState, objective: Callable) -> tuple[TrainState, Array, Any]:
+    """One step on `loss, extra = objective(params)`, which moves no other model."""
+    (loss, extra), grads = jax.value_and_grad(objective, has_aux=True)(model.params)
+    return model.apply_gradients(grads=grads), loss, extra
 
 
-def update(args: Args, agent: Agent, batch: Transition, noise: Array) -> tuple[Agent, Metrics]:
+def update(args: Args, agent: Agent, batch: Transition, key: Array) -> tuple[Agent, Metrics]:
     """One step each for the critics, the actor, the temperature and the targets."""
     pi, q = agent.actor.apply_fn, agent.critics.apply_fn
     alpha = jnp.exp(agent.temperature.params["log_alpha"]) if args.autotune else args.alpha
+    next_key, action_key = jax.random.split(key)
 
-    next_action, next_log_prob = pi(agent.actor.params, batch.next_obs).sample(noise[0])
+    next_policy = pi(agent.actor.params, batch.next_obs)
+    next_action, next_log_prob = next_policy.sample_and_log_prob(seed=next_key)
     next_q = q(agent.target_params, batch.next_obs, next_action)
     y = soft_td_target(batch.reward, batch.terminated, next_q, next_log_prob, alpha, args.gamma)
-    y, batch = jax.lax.optimization_barrier((y, batch))  # faster on CPU: one network at a time
-    critics, critic_metrics = descend(
+    critics, _, metrics = descend(
         agent.critics, lambda params: critic_loss(q(params, batch.obs, batch.action), y)
     )
 
-    def actor_objective(params: Params) -> tuple[Array, Metrics]:
-        action, log_prob = pi(params, batch.obs).sample(noise[1])
-        return actor_loss(q(critics.params, batch.obs, action), log_prob, alpha)
+    def actor_objective(params: Params) -> tuple[Array, Array]:
+        action, log_prob = pi(params, batch.obs).sample_and_log_prob(seed=action_key)
+        return actor_loss(q(critics.params, batch.obs, action), log_prob, alpha), -log_prob.mean()
 
-    actor, actor_metrics = descend(agent.actor, actor_objective)
-    metrics = critic_metrics | actor_metrics | {"losses/alpha": jnp.asarray(alpha)}
+    actor, metrics["losses/actor_loss"], entropy = descend(agent.actor, actor_objective)
+    metrics |= {"losses/entropy": entropy, "losses/alpha": alpha}
 
     temperature = agent.temperature
     if args.autotune:
-        entropy = metrics["losses/entropy"]
         goal = -batch.action.shape[-1] if args.target_entropy is None else args.target_entropy
-        temperature, alpha_metrics = descend(
-            temperature, lambda params: alpha_loss(params["log_alpha"], entropy, goal)
+        temperature, metrics["losses/alpha_loss"], _ = descend(
+            temperature, lambda params: (alpha_loss(params["log_alpha"], entropy, goal), None)
         )
-        metrics |= alpha_metrics
 
     tau = jnp.where(critics.step % args.target_network_frequency == 0, args.tau, 0.0)
     target_params = optax.incremental_update(critics.params, agent.target_params, tau)
+    metrics["charts/learning_rate"] = args.policy_lr
     return Agent(actor, critics, target_params, temperature), metrics
 
 
@@ -344,17 +363,22 @@ class State(struct.PyTreeNode):
     rollout_steps: Array  # of the vector env, since the last rollout ended
     rollout_episodes: Array
 
+    @property
+    def policy(self) -> Params:
+        """What `deterministic_action` needs, which is also saved alone."""
+        return self.agent.actor.params
 
-def init_state(args: Args, like: Transition) -> State:
+
+def init_state(args: Args, obs_size: int, action_size: int) -> State:
     def create(apply: Callable | None, params: Params, lr: float, clip: float | None) -> TrainState:
         limit = optax.clip_by_global_norm(clip) if clip else optax.identity()
         tx = optax.chain(limit, optax.adam(lr))
         return TrainState.create(apply_fn=apply, params=params, tx=tx)
 
     actor_key, critic_key, learn_key, act_key = jax.random.split(jax.random.key(args.seed), 4)
-    actor, critics = Actor(args, like.action.shape[-1]), Critics(args)
-    actor_params = actor.init(actor_key, like.obs)
-    critic_params = critics.init(critic_key, like.obs, like.action)
+    obs, action = jnp.zeros((args.num_envs, obs_size)), jnp.zeros((args.num_envs, action_size))
+    actor, critics = Actor(args, action_size), Critics(args)
+    actor_params, critic_params = actor.init(actor_key, obs), critics.init(critic_key, obs, action)
     log_alpha = jnp.log(jnp.float32(args.initial_alpha))
     agent = Agent(
         actor=create(actor.apply, actor_params, args.policy_lr, args.max_grad_norm),
@@ -362,7 +386,9 @@ def init_state(args: Args, like: Transition) -> State:
         target_params=critic_params,
         temperature=create(None, {"log_alpha": log_alpha}, args.alpha_lr, None),
     )
-    buffer = ReplayBuffer.create(args.buffer_size // args.num_envs, like)
+    reward, flags = jnp.zeros(args.num_envs), jnp.zeros(args.num_envs, bool)
+    like = Transition(obs, action, reward, obs, terminated=flags, truncated=flags)
+    buffer = ReplayBuffer.create(math.ceil(args.buffer_size / args.num_envs), like)
     return State(agent, buffer, learn_key, act_key, jnp.int32(0), jnp.int32(0))
 
 
@@ -375,6 +401,7 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
         rollout_ends = episodes >= args.episodes_per_rollout
     else:
         rollout_ends = steps >= args.train_frequency
+    rollout_ends |= buffer.count * args.num_envs >= args.total_timesteps
     learning = buffer.count * args.num_envs > args.learning_starts
     per_rollout = args.gradient_steps or steps * args.num_envs
     num_updates = jnp.where(rollout_ends & learning, per_rollout, 0)
@@ -382,106 +409,89 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
     return state.replace(buffer=buffer, rollout_steps=steps, rollout_episodes=episodes), num_updates
 
 
-def draw(args: Args, state: State, update_number: Array | int) -> tuple[Transition, Array]:
-    """A batch, and the noise (2, B, actions) of the actions at its next and current states."""
-    batch_key, noise_key = jax.random.split(jax.random.fold_in(state.learn_key, update_number))
-    batch = state.buffer.sample(batch_key, args.batch_size)
-    noise = jax.random.normal(noise_key, (2 * batch.action.size,))
-    # Drawn flat and fenced off, the noise is computed once, in SIMD, not again at each use.
-    batch, noise = jax.lax.optimization_barrier((batch, noise))
-    return batch, noise.reshape(2, *batch.action.shape)
+def learn(args: Args, state: State, num_updates: Array) -> tuple[State, Metrics]:
+    """Update on fresh batches. The metrics are summed over the updates."""
+
+    def sample_and_update(agent: Agent) -> tuple[Agent, Metrics]:
+        batch_key, key = jax.random.split(jax.random.fold_in(state.learn_key, agent.actor.step))
+        return update(args, agent, state.buffer.sample(batch_key, args.batch_size), key)
+
+    agent, metrics = repeat(num_updates, sample_and_update, state.agent)
+    return state.replace(agent=agent), metrics
 
 
-def learn(args: Args, state: State, sums: Metrics, num_updates: Array) -> tuple[State, Metrics]:
-    """Update on fresh batches, adding up their metrics. Any count compiles to the same loop."""
-
-    def sample_and_update(_: Array, carry: tuple[Agent, Metrics]) -> tuple[Agent, Metrics]:
-        agent, sums = carry
-        agent, metrics = update(args, agent, *draw(args, state, agent.actor.step))
-        return agent, jax.tree.map(jnp.add, sums, metrics | {"updates": 1})
-
-    agent, sums = jax.lax.fori_loop(0, num_updates, sample_and_update, (state.agent, sums))
-    return state.replace(agent=agent), sums
-
-
-def sde_action(args: Args, state: State, policy: Policy) -> Array:
-    """gSDE's action. Theta is not stored, but redrawn from the key of its period's first step."""
-    step = state.buffer.count
-    age = step % args.sde_sample_freq if args.sde_sample_freq > 0 else state.rollout_steps
-    key = jax.random.fold_in(state.act_key, step - age)
-    sigma = jnp.exp(state.agent.actor.params["params"]["log_sigma"])  # (features, actions)
-    theta = sigma * jax.random.normal(key, (args.num_envs, *sigma.shape))
-    return jnp.tanh(policy.mean + jnp.einsum("ef,efa->ea", policy.features, theta))
-
-
+@partial(jax.jit, static_argnames="args")
 def act(args: Args, state: State, obs: Array) -> Array:
     """An exploring action in [-1, 1] for each env."""
     actor, step = state.agent.actor, state.buffer.count
-    policy, key = actor.apply_fn(actor.params, obs), jax.random.fold_in(state.act_key, step)
-    if args.use_sde:
-        action = sde_action(args, state, policy)
-    else:
-        action, _ = policy.sample(jax.random.normal(key, policy.mean.shape))
+    key = jax.random.fold_in(state.act_key, step)
+    # gSDE's theta is not stored, but drawn again from the key of its period's first step.
+    age = step % args.sde_sample_freq if args.sde_sample_freq > 0 else state.rollout_steps
+    policy = actor.apply_fn(actor.params, obs, jax.random.fold_in(state.act_key, step - age))
+    action = policy.sample(seed=key)
     warming_up = (step * args.num_envs < args.learning_starts) & (not args.use_sde_at_warmup)
     return jnp.where(warming_up, jax.random.uniform(key, action.shape, minval=-1), action)
 
 
+@partial(jax.jit, static_argnames=("args", "action_size"))
+def deterministic_action(args: Args, action_size: int, params: Params, obs: Array) -> Array:
+    """What evaluation and `load_policy` do."""
+    policy: Any = Actor(args, action_size).apply(params, obs)
+    return jnp.tanh(policy.distribution.mean())
+
+
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def agent_step(
-    args: Args, state: State, sums: Metrics, transition: Transition, obs: Array
+    args: Args, state: State, transition: Transition, obs: Array
 ) -> tuple[State, Metrics, Array]:
     """All that happens between two steps of the envs, in one call to the device."""
     state, num_updates = store(args, state, transition)
-    state, sums = learn(args, state, sums, num_updates)
-    return state, sums, act(args, state, obs)
+    state, metrics = learn(args, state, num_updates)
+    return state, metrics, act(args, state, obs)
+
+
+@contextmanager
+def open_envs(args: Args) -> Iterator[tuple[gym.vector.SyncVectorEnv, "Spaces"]]:
+    """Envs with flat observations and actions in [-1, 1]. Each resets in the step that ends it."""
+    require_memory(args, args.num_envs * 1e6)  # about what MuJoCo takes
+    makers = [lambda: UnitEnv(make_env(args, args.env_id))] * args.num_envs
+    with closing(gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")) as envs:
+        yield envs, envs.get_attr("spaces")[0]
+
+
+def true_next_obs(obs: np.ndarray, info: dict) -> np.ndarray:
+    """An env that has just reset shows its new episode, and leaves the old one's end in `info`."""
+    ends = info.get("final_obs", [None] * len(obs))
+    return np.array([now if end is None else end for now, end in zip(obs, ends, strict=True)])
 
 
 def train(args: Args) -> None:
-    check_args(args)
-    with ExitStack() as stack:
-        envs = Envs(args, stack)
-        spaces = envs.spaces
-        eval_env = stack.enter_context(open_eval_env(args, args.eval_env_id or args.env_id, spaces))
-        init = partial(init_state, args, envs.blank)
-        check_memory(jax.eval_shape(init), "lower --buffer-size")
-        run = Run(args, stack, "total_timesteps", facts={"spaces": spaces.to_json()})
-        state = run.restore(init)
-
-        # A simulator cannot be saved, so a resumed run starts fresh episodes.
-        state = state.replace(buffer=state.buffer.end_episodes())
-        obs = envs.reset(seed=[args.seed, run.step])
-        action = np.asarray(jax.jit(act, static_argnames="args")(args, state, obs))
-        sums = zeros = zero_sums(lambda s: update(args, s.agent, *draw(args, s, 0)), state)
-
-        while run.step < args.total_timesteps:
-            transition, obs = envs.step(obs, action, run)
-            state, sums, action = agent_step(args, state, sums, transition, obs)
-            action = np.asarray(action)
-            run.advance(args.num_envs, timed=run.step >= args.learning_starts)
-
-            if run.log_due:
-                run.log_progress(means(sums) | {"charts/learning_rate": args.policy_lr})
-                sums = zeros
-            if run.eval_due:
-                policy = make_policy(args, spaces, state.agent.actor.params)
-                run.log_evaluation(evaluate(args, eval_env, policy, run.films()))
-            if run.save_due:
-                run.save(state, policy=state.agent.actor.params)
-
-        if args.save_dataset:
-            save_dataset(Path(args.save_dataset), state.buffer, spaces)
-        run.finish()
+    """`run.record` logs, saves and evaluates when they are due."""
+    require(args.sde_sample_freq, "--sde-sample-freq must be -1 or above 0")
+    if args.total_timesteps <= args.learning_starts:
+        print("Nothing will be learned: --total-timesteps is within --learning-starts")
+    with open_envs(args) as (envs, spaces), open_run(args, spaces.task) as run, saving_dataset(run):
+        state = run.restore(partial(init_state, args, *spaces.sizes))
+        require_memory_for(learn, args, state, 1)
+        state = state.replace(buffer=state.buffer.end_episodes())  # no simulator can be saved
+        seeds = np.random.default_rng([args.seed, run.step]).integers(2**31, size=args.num_envs)
+        obs, _ = envs.reset(seed=[*seeds.tolist()])
+        action = act(args, state, obs)
+        while not run.done:
+            next_obs, reward, terminated, truncated, info = envs.step(np.asarray(action))
+            last_obs = true_next_obs(next_obs, info)
+            transition = Transition(obs, action, reward, last_obs, terminated, truncated)
+            state, metrics, action = agent_step(args, state, transition, next_obs)
+            run.record(args.num_envs, state, metrics, ended=info.get("final_info"))
+            obs = next_obs
 
 
 # ==================================================================================================
-# The algorithm ends here. Below is plumbing: envs, evaluation, the run's folder, the command line.
+# The algorithm ends here. Below is plumbing, which a fork need neither read nor edit.
 # ==================================================================================================
 
-FORMAT_VERSION = 1
-# These may change on resume.
-FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes capture_video track wandb_project_name wandb_entity eval_env_id save_dataset"""
-MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
+FORMAT_VERSION = 2
+add_up = jax.jit(optax.tree.add)
 
 
 class BadInput(Exception):
@@ -493,77 +503,88 @@ def require(condition: object, message: str) -> None:
         raise BadInput(message)
 
 
-def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        ok = value is None or all(holds(x) and abs(x) < 2**31 for x in np.ravel(value))
-        require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
-
-
-def require_default(args: Args, names: str, unless: bool, needs: str) -> None:
-    """Refuse a flag that would have no effect."""
-    for name in names.split():
-        unset = getattr(args, name) == getattr(Args, name)
-        require(unless or unset, f"--{name.replace('_', '-')} needs {needs}")
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Turns any failure into bad input, and says where it arose."""
+    try:
+        yield
+    except Exception as error:
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({Path(at.filename).name}, line {at.lineno})"
+        raise (error if isinstance(error, BadInput) else BadInput(f"{message}: {cause}")) from None
 
 
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            raise FloatingPointError(f"{name} is not finite; any earlier checkpoint is kept")
+            raise FloatingPointError(f"{name} is not finite; the last good checkpoint is kept")
 
 
-def check_run_args(args: Args) -> None:
-    require_range(args, "seed eval_interval eval_episodes", "0 or more", lambda x: x >= 0)
-    positive = "log_interval checkpoint_interval keep_checkpoints"
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    for wanted, module, extra in (
-        (args.track, "wandb", "wandb"),
-        (args.capture_video, "imageio_ffmpeg", "video"),
-    ):
-        missing = wanted and not importlib.util.find_spec(module)
-        require(not missing, f"{module} is missing: pip install '.[{extra}]' in the repository")
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags_with(rule: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(Args) if rule in field.metadata]
+
+
+def check_flags(args: Args) -> None:
+    for field in [f for f in dataclasses.fields(args) if getattr(args, f.name) != f.default]:
+        name, value = dashed(field.name), getattr(args, field.name)
+        rules = {"at_least": -(2**31), "at_most": 2**31 - 1, **field.metadata}
+        require(value != "", f"{name} is empty")
+        for number in [x for x in np.ravel(value).tolist() if isinstance(x, int | float)]:
+            for rule, holds in {"above": gt, "at_least": ge, "at_most": le}.items():
+                problem = f"{name} must be {rule.replace('_', ' ')} {rules.get(rule)}, not {number}"
+                require(rule not in rules or holds(number, rules[rule]), problem)
+        for other, wanted in rules.get("needs", {}).items():
+            words = {"True": other, "False": f"no_{other}"}.get(str(wanted), f"{other} {wanted}")
+            require(getattr(args, other, wanted) == wanted, f"{name} needs {dashed(words)}")
+        for extra, module in rules.get("extra", {}).items():
+            require(importlib.util.find_spec(module), f"{name} needs pip install '.[{extra}]'")
     require(args.eval_episodes or not args.capture_video, "--capture-video needs --eval-episodes")
 
 
-def check_args(args: Args) -> None:
-    check_run_args(args)
-    positive = """total_timesteps num_envs buffer_size batch_size target_network_frequency policy_lr
-        q_lr alpha_lr max_grad_norm initial_alpha train_frequency episodes_per_rollout
-        gradient_steps hidden_sizes num_critics"""
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    require_range(args, "learning_starts alpha", "0 or more", lambda x: x >= 0)
-    require_range(args, "gamma tau", "from 0 to 1", lambda x: 0 <= x <= 1)
-    require_range(args, "target_entropy log_std_init", "a number", math.isfinite)
-    require_range(args, "sde_sample_freq", "-1 or above 0", lambda x: x == -1 or x > 0)
-    require(
-        args.total_timesteps % args.num_envs == args.buffer_size % args.num_envs == 0,
-        f"--total-timesteps and --buffer-size must be multiples of --num-envs {args.num_envs}",
-    )
-    require(
-        not args.episodes_per_rollout or args.train_frequency == args.num_envs == 1,
-        "--episodes-per-rollout excludes --train-frequency and --num-envs: drop one or the other",
-    )
-    noise = "sde_sample_freq use_sde_at_warmup log_std_init"
-    require_default(args, noise, args.use_sde, "--use-sde")
-    require_default(args, "initial_alpha target_entropy", args.autotune, "--autotune")
-    require_default(args, "alpha", not args.autotune, "--no-autotune")
-    if args.total_timesteps <= args.learning_starts:
-        print("Nothing will be learned: --total-timesteps is within --learning-starts")
-    if args.save_dataset:
-        path = Path(args.save_dataset)
-        ok = path.suffix in (".npz", ".h5", ".hdf5") and not path.is_dir()
-        require(ok, f"--save-dataset must be a .npz, .h5 or .hdf5 file, not {path}")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        writable = folder.is_dir() and os.access(folder, os.W_OK)
-        require(writable, f"--save-dataset cannot write in {folder}")
+def raised_sizes(args: Args) -> list[str]:
+    sizes = flags_with("size")
+    return [k for k in sizes if np.sum(getattr(args, k) or 0) > np.sum(getattr(Args, k) or 0)]
 
 
-def check_memory(state: Any, way_out: str) -> None:
-    needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    memory = jax.devices()[0].memory_stats() or {"bytes_limit": psutil.virtual_memory().total}
-    sizes = f"{needed / 1e9:.1f} GB of memory and there are {memory['bytes_limit'] / 1e9:.1f}"
-    require(needed < memory["bytes_limit"], f"training needs {sizes}: {way_out}")
+def require_memory(args: Args, needed: float) -> None:
+    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", virtual_memory().total)
+    if jax.default_backend() == "cpu" and (cgroups := Path("/proc/self/cgroup")).exists():
+        for kind, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", cgroups.read_text()):
+            name = "memory.limit_in_bytes" if kind else "memory.max"
+            for folder in Path("/sys/fs/cgroup", kind, group, name).parents:  # a job's own limit
+                with suppress(OSError, ValueError):
+                    limit = min(limit, int((folder / name).read_text()))
+    way_out = "lower " + " or ".join(map(dashed, raised_sizes(args) or flags_with("size")))
+    require(needed < limit, f"{needed / 1e9:.1f} GB do not fit in {limit / 1e9:.1f} GB: {way_out}")
+
+
+def env_kwargs(args: Args) -> dict:
+    with refusing("""--env-kwargs must be JSON like '{"g": 9.8}'"""):
+        return {**json.loads(args.env_kwargs)}
+
+
+def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
+    if raised_sizes(args):  # it takes a compilation to find out, and the defaults need little
+        use: Any = jax.jit(partial(function, args)).lower(*inputs).compile().memory_analysis()
+        require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
+
+
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
+MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
 @dataclasses.dataclass
@@ -577,13 +598,19 @@ class Spaces:
     def of(cls, observation: gym.Space, action: gym.Space) -> Self:
         if not isinstance(action, gym.spaces.Box) or action.dtype.kind != "f":
             raise BadInput(f"actions must be continuous (a Box of floats), not {action}")
-        require(action.is_bounded(), f"actions must have finite bounds, not {action}")
+        bounded = np.abs([action.low, action.high], dtype=float).max() < 1e30  # nor a float's limit
+        require(bounded, f"actions must have finite bounds, not the unbounded {action}")
         flat = observation.is_np_flattenable and not isinstance(observation, gym.spaces.OneOf)
         require(flat, f"observations must be Box, Discrete, Dict or Tuple, not {observation}")
         return cls(observation, action)
 
-    def to_json(self) -> list:
-        return [serialize_space(self.observation), serialize_space(self.action)]
+    @classmethod
+    def from_task(cls, task: dict) -> Self:
+        return cls.of(*map(deserialize_space, task["spaces"]))
+
+    @property
+    def task(self) -> dict:
+        return {"spaces": [serialize_space(self.observation), serialize_space(self.action)]}
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -597,446 +624,513 @@ class Spaces:
         action = action.reshape(*action.shape[:-1], *low.shape)
         return (low + (action + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
 
-
-def parse_env_kwargs(args: Args) -> dict:
-    try:
-        return {**json.loads(args.env_kwargs)}
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"""--env-kwargs must be JSON like '{{"g": 9.8}}': {error}""") from error
+    def fitted_to(self, env: Any) -> Self:
+        theirs = Spaces.of(env.observation_space, env.action_space)
+        problem = f"(observation, action) sizes {theirs.sizes}, not the policy's {self.sizes}"
+        require(theirs.sizes == self.sizes, f"the env to evaluate on has {problem}")
+        if isinstance(self.observation, gym.spaces.Box):
+            return type(self)(theirs.observation, self.action)
+        with refusing(f"the env's observations are not the policy's {self.observation}"):
+            self.flatten(theirs.observation.sample())  # by the keys' names
+        return self
 
 
 def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    kwargs: dict = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
-    try:
-        env = gym.make(env_id, **kwargs)
-    except Exception as error:
-        raise BadInput(
-            f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
-        ) from error
+    kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
+    with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
+        env: Any = gym.make(env_id, **kwargs)
+    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
+        way_out = "scale by constants instead, with TransformObservation or TransformReward"
+        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                robot: Any = env.unwrapped
-                robot.mujoco_renderer.camera_id = robot.model.camera("track").id
-        try:
+                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+        with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
-        except Exception as error:
-            way_out = "apt install libosmesa6 and set MUJOCO_GL=osmesa"
-            raise BadInput(f"cannot film {env_id}: {error} (for MuJoCo, {way_out})") from error
     return env
 
 
-def open_eval_env(args: Args, env_id: str, spaces: Spaces) -> gym.Env:
-    env = make_env(args, env_id, film=args.capture_video)
-    sizes = Spaces.of(env.observation_space, env.action_space).sizes
-    problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
-    require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
-    learned_flat = isinstance(spaces.observation, gym.spaces.Box)
-    return gym.wrappers.FlattenObservation(env) if learned_flat else env
+def play(env: Any, policy: Callable, seed: int, video: Path | None) -> float:
+    """The return of one episode."""
+    (obs, _), total = env.reset(seed=seed), 0.0
+    with camera(video, env.metadata.get("render_fps", 30)) as mp4:
+        for _ in range(env.spec.max_episode_steps or MAX_EVAL_STEPS):
+            if video:
+                mp4.append_data(env.render())
+            obs, reward, *ends, _ = env.step(policy(obs).reshape(env.action_space.shape))
+            total += np.asarray(reward).item()
+            if any(ends):
+                return total
+    print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
+    return total
 
 
-class Envs:
-    """The training envs, stepped together. Each resets in the step that ends its episode."""
-
-    def __init__(self, args: Args, stack: ExitStack) -> None:
-        envs = [stack.enter_context(make_env(args, args.env_id)) for _ in range(args.num_envs)]
-        self.envs: list[gym.Env] = [gym.wrappers.RecordEpisodeStatistics(env) for env in envs]
-        self.spaces = Spaces.of(envs[0].observation_space, envs[0].action_space)
-        obs, action = (np.zeros((len(envs), size), np.float32) for size in self.spaces.sizes)
-        reward, flag = np.zeros(len(envs), np.float32), np.zeros(len(envs), bool)
-        self.blank = Transition(obs, action, reward, obs, flag, flag)
-
-    def reset(self, seed: list[int]) -> np.ndarray:
-        seeds = np.random.default_rng(seed).integers(2**31, size=len(self.envs)).tolist()
-        starts = [env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds, strict=True)]
-        return np.array([self.spaces.flatten(obs) for obs in starts])
-
-    def step(
-        self, obs: np.ndarray, action: np.ndarray, run: "Run"
-    ) -> tuple[Transition, np.ndarray]:
-        """The transition from `obs` and what to act on next. Logs the episodes that end."""
-        require_finite({"an observation": obs, "the policy's action": action})
-        rows, acting_obs = [], np.empty_like(obs)
-        for i, env_action in enumerate(self.spaces.to_env(action)):
-            env = self.envs[i]
-            raw, reward, terminated, truncated, info = env.step(env_action)
-            acting_obs[i] = next_obs = self.spaces.flatten(raw)
-            require_finite({"a reward": reward, "an observation": next_obs})
-            rows.append((np.float32(float(reward)), next_obs, bool(terminated), bool(truncated)))
-            if terminated or truncated:
-                run.log_episode(run.step + i + 1, info["episode"]["r"], info["episode"]["l"])
-                acting_obs[i] = self.spaces.flatten(env.reset()[0])
-        return Transition(obs, action, *map(np.array, zip(*rows, strict=True))), acting_obs
+def camera(video: Path | None, fps: int) -> Any:
+    if not video:
+        return nullcontext()
+    video.parent.mkdir(exist_ok=True)
+    return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
 
 
-def save_dataset(path: Path, buffer: ReplayBuffer, spaces: Spaces) -> None:
-    """Write the buffer in D4RL's layout and the env's units: by env, then by time."""
-    count, capacity = int(buffer.count), len(buffer.data.reward)
-    require(count, "--save-dataset needs the run's checkpoint, which is gone")
-    oldest_first = np.arange(max(count - capacity, 0), count) % capacity
-    data = jax.tree.map(
-        lambda ring: np.concatenate(np.asarray(ring)[oldest_first].swapaxes(0, 1)),
-        buffer.end_episodes().data,
-    )
-    columns = {
-        "observations": data.obs,
-        "actions": spaces.to_env(data.action).reshape(data.action.shape),
-        "rewards": data.reward,
-        "next_observations": data.next_obs,
-        "terminals": data.terminated,
-        "timeouts": data.truncated,
-    }
-    with atomic(path) as draft:
-        if path.suffix == ".npz":
-            np.savez_compressed(draft, **columns)
-        else:
-            with h5py.File(draft, "w") as file:
-                file.update(columns)
+class UnitEnv(gym.Wrapper):
+    """An env with flat float32 observations and actions in [-1, 1].
 
+    Its `info` is empty until an episode ends, and then has the episode's return and length.
+    """
 
-@partial(jax.jit, static_argnames="actor")
-def deterministic_action(actor: Any, params: Params, obs: Array) -> Array:
-    return jnp.tanh(actor.apply(params, obs).mean)
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.spaces = Spaces.of(env.observation_space, env.action_space)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.spaces.sizes[:1])
+        self.action_space = gym.spaces.Box(-1, 1, self.spaces.sizes[1:])
+
+    def observe(self, obs: Any) -> np.ndarray:
+        require_finite({"an observation": (flat := self.spaces.flatten(obs))})
+        return flat
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        self.total, self.length = 0.0, 0
+        return self.observe(self.env.reset(seed=seed)[0]), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        require_finite({"the policy's action": action})
+        obs, reward, terminated, truncated, _ = self.env.step(self.spaces.to_env(action))
+        require_finite({"a reward": (reward := np.asarray(reward).item())})
+        self.total, self.length = self.total + reward, self.length + 1
+        info = {"return": self.total, "length": self.length} if terminated or truncated else {}
+        return self.observe(obs), reward, bool(terminated), bool(truncated), info
 
 
 def make_policy(args: Args, spaces: Spaces, params: Params) -> Callable[[Any], np.ndarray]:
-    action = partial(deterministic_action, Actor(args, spaces.sizes[1]), params)
+    action = partial(deterministic_action, args, spaces.sizes[1], params)
     return lambda obs: spaces.to_env(np.asarray(action(spaces.flatten(obs))))
 
 
-def load_spaces(config: dict) -> Spaces:
-    return Spaces.of(*map(deserialize_space, config["spaces"]))
+@contextmanager
+def open_evaluation(args: Args, task: dict) -> Iterator[Callable]:
+    moved = args.env_id != task.get("args", vars(args))["env_id"]  # by --eval-only --env-id
+    env_id = args.env_id if moved else args.eval_env_id or args.env_id
+    with make_env(args, env_id, film=args.capture_video) as env:
+        policy = partial(make_policy, args, Spaces.from_task(task).fitted_to(env))
+        yield lambda params, episodes: {
+            "episodic_return": [play(env, policy(params), *episode) for episode in episodes.items()]
+        }
 
 
 def load_policy(run_dir: str | Path) -> Callable[[Any], np.ndarray]:
     """The newest saved policy: a raw observation in, the deterministic action in env units out."""
     args, config = read_config(run_dir)
-    return make_policy(args, load_spaces(config), read_policy(run_dir))
+    return make_policy(args, Spaces.from_task(config), Checkpoints(run_dir).policy())
 
 
-def evaluate(args: Args, env: gym.Env, policy: Callable, films: list[Path]) -> list[float]:
-    """Each episode's return. The first episodes are filmed, one to each of `films`."""
-    returns = [0.0] * args.eval_episodes
-    for episode in range(args.eval_episodes):
-        obs, _ = env.reset(seed=1_000_000 * args.seed + episode)
-        with camera(env, films[episode] if episode < len(films) else None) as shoot:
-            for _ in range(time_limit(env) or MAX_EVAL_STEPS):
-                shoot()
-                action = policy(obs).reshape(env.action_space.shape)
-                obs, reward, terminated, truncated, _ = env.step(action)
-                returns[episode] += float(reward)
-                if terminated or truncated:
-                    break
-            else:
-                print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
-    return returns
-
-
-def time_limit(env: gym.Env | None) -> int | None:
-    return env.spec.max_episode_steps if env and env.spec else None
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
-
-
-@contextmanager
-def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
-    """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
-    if path is None:
-        yield lambda: None
-        return
-    import imageio.v2 as imageio
-
-    path.parent.mkdir(exist_ok=True)
-    with imageio.get_writer(
-        path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
-    ) as mp4:
-        yield lambda: mp4.append_data(env.render())
-
-
-def zero_sums(update: Callable, *inputs: Any) -> Metrics:
-    """A zero for each metric that `update(*inputs)` returns, and one to count the updates."""
-    zero = jax.device_put(np.float32(0), jax.devices()[0])  # as later sums are: one compilation
-    return dict.fromkeys([*jax.eval_shape(update, *inputs)[1], "updates"], zero)
-
-
-def means(sums: Metrics) -> dict[str, float]:
-    totals = {tag: float(total) for tag, total in sums.items()}
-    updates = totals.pop("updates")
-    return {tag: total / updates for tag, total in totals.items() if updates}
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A draft to write to, which becomes `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{path.name}")
-    yield draft
+def write_whole(path: Path, text: str) -> None:
+    (draft := path.with_name(f".draft-{path.name}")).write_text(text, encoding="utf-8")
     draft.replace(path)
 
 
-def write_json(path: Path, content: dict) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
-
-
 def read_config(run_dir: str | Path) -> tuple[Args, dict]:
-    try:
+    with refusing(f"{run_dir} is not a run folder of this script"):
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values: dict = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
-        }
-        return Args(**values), config
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
+        flags: dict = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        ours = Path(run_dir, Path(__file__).name).exists()  # an edit may have removed a flag since
+        return Args(**{k: v for k, v in flags.items() if hasattr(Args, k) or not ours}), config
 
 
-def read_policy(run_dir: str | Path) -> Params:
-    folder = Path(run_dir, "checkpoints").resolve()
-    steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
-    require(steps, f"{run_dir} has no checkpoint yet")
-    return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
+class Folder:
+    """A run's settings and results, locked until `stack` closes. A resume must fit them."""
 
-
-def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
-    """Refuse any change that would alter training. Returns the saved config."""
-    saved, config = read_config(folder)
-    changes = [
-        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
-        for name, value in vars(args).items()
-        if value != getattr(saved, name)
-        and name not in FREE_FLAGS.split()
-        and not (name == total_flag and can_extend and value > getattr(saved, name))
-    ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
-    require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
-    return config
-
-
-def in_chunks(x: Array) -> ocp.SaveArgs:
-    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
-    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
-
-
-class Run:
-    """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
-
-    def __init__(
-        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
-    ) -> None:
-        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = re.sub(
-            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        self.path = path = Path(args.run_dir or Path("runs", re.sub("[/:]", "-", name))).resolve()
+        results = [*path.glob("result.json"), *path.glob("result_[0-9]*.json")]
+        ours = [*results, *path.glob("config.json"), *path.glob("checkpoints/*")]
+        used = ours or (path / Path(__file__).name).exists()
+        saved, self.old = read_config(path) if used else (args, {})
+        self.lock = filelock.FileLock(path / ".lock", timeout=0)
+        if used:  # a new folder is made later, so that bad input leaves none
+            self.hold(stack)
+
+        (total,) = flags_with("total")
+        self.total, self.old_total = getattr(args, total), getattr(saved, total)
+        result = "result.json" if self.total == self.old_total else f"result_{self.total}.json"
+        self.result = next(path.glob(result), None)  # if this very command has finished
+        self.finished_at = max((json.loads(r.read_bytes())["steps"] for r in results), default=0)
+        self.reached = max([self.finished_at, *Checkpoints(path).steps()])
+        fixed = any(getattr(args, name) for name in flags_with("fixes_total"))
+        movable = not fixed and (self.result or self.total > min(self.old_total, self.reached))
+        free = flags_with("free") + ([total] if movable else [])
+        changes = [
+            f"{dashed(name)} was {getattr(saved, name)}, not {value}"
+            for name, value in vars(args).items()
+            if value != getattr(saved, name) and name not in free
+        ] or [f"its {name} changed" for name, new in task.items() if self.old.get(name, new) != new]
+        problem = f"cannot resume {path}: {'; '.join(changes)}. Use a new --run-dir"
+        require(not changes or not self.reached, problem)  # with nothing to lose, it starts afresh
+        run_id = self.old["id"] if self.reached else os.urandom(16).hex()
+        self.config = {"format_version": FORMAT_VERSION, "args": vars(args), "id": run_id} | task
+
+    def hold(self, stack: ExitStack) -> None:
+        with refusing(f"--run-dir {self.path} is not writable"):
+            self.path.mkdir(parents=True, exist_ok=True)
+        with refusing(f"the folder is in use; if no run is alive, delete {self.lock.lock_file}"):
+            stack.enter_context(self.lock)
+
+    def begin(self, step: int) -> None:
+        """Write config.json, and keep each earlier result and each text of the script that ran."""
+        if (result := self.path / "result.json").exists():
+            kept = result.replace(self.path / f"result_{self.old_total}.json")
+            print(f"Extending a finished run to {self.total}; its checkpoints and {kept.name} stay")
+        packages = reversed([*importlib.metadata.distributions()])  # the first is the imported one
+        self.config["device"] = jax.devices()[0].device_kind
+        self.config["versions"] = {package.name: package.version for package in packages}
+        self.config["resumes"] = [*self.old.get("resumes", []), step] if step else []
+        write_whole(self.path / "config.json", json.dumps(self.config, indent=2))
+        script, copy = Path(__file__).read_text("utf-8"), self.path / Path(__file__).name
+        if step and copy.exists() and copy.read_text("utf-8") != script:
+            copy = copy.with_stem(f"{copy.stem}_from_{step}")
+            print(f"The script was edited since this run began; the new text is in {copy}")
+        write_whole(copy, script)
+        print(f"{'Resuming' if step else 'Training'} in {self.path}")
+
+
+class Checkpoints:
+    """checkpoints/{step}/ holds the training state, the policy alone, and the clock's progress."""
+
+    def __init__(self, run_dir: str | Path) -> None:
+        self.run_dir, self.path = run_dir, Path(run_dir, "checkpoints").resolve()
+        self.orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        if re.search(r"[\[\\]", self.path.as_posix()):  # Orbax misreads these, so a link hides them
+            self.scratch = TemporaryDirectory()
+            Path(self.scratch.name, "run").symlink_to(self.path.parent)
+            self.path = Path(self.scratch.name, "run", self.path.name)
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("*") if path.name.isdecimal())
+
+    def newest(self, **items: Any) -> tuple[int, Any]:
+        """Items of the newest whole one: one may be damaged, or be replaced as it is read."""
+        tried: set[int] = set()
+        while step := max(set(self.steps()) - tried, default=0):
+            try:
+                return step, self.orbax.restore(self.path / str(step), ocp.args.Composite(**items))
+            except Exception as error:
+                print(f"Checkpoint {step} cannot be read: {str(error)[:300]}")
+                tried.add(step)
+        raise BadInput(f"{self.run_dir} has no checkpoint that can be read")
+
+    def policy(self) -> Params:
+        return jax.device_put(self.newest(policy=ocp.args.PyTreeRestore())[1].policy)
+
+    def save(self, step: int, state: Any, progress: dict) -> None:
+        def in_chunks(x: Array) -> ocp.SaveArgs:  # faster than one, if they divide the rows
+            return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+        floats = (np.asarray(x) for x in jax.tree.leaves(state) if x.dtype == np.float32)
+        require_finite({"the training state": [(x.min(), x.max()) for x in floats]})
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
+            policy=ocp.args.StandardSave(jax.device_get(state.policy)),  # opens on any device
+            progress=ocp.args.JsonSave(progress),
         )
-        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        old: dict = {"id": uuid.uuid4().hex}
-        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, can_extend, facts)
-        has_result = (self.dir / "result.json").exists()
-        self.finished = has_result and old["args"][total_flag] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        self.open_checkpoints(stack)
-        if self.finished:
-            self.step = self.total
-            return
-        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
-        (self.dir / "result.json").unlink(missing_ok=True)
-        self.record({"id": old["id"], **facts})
-        self.open_logs(stack)
-        self.signal, self.clock = 0, 0.0
-        self.started = time.perf_counter() - self.progress["wall_seconds"]
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-            stack.callback(signal.signal, number, previous)
+        self.orbax.save(self.path / str(step), items, force=True)  # over a damaged one, too
 
-    def open_checkpoints(self, stack: ExitStack) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=self.args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
-        )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+    def prune(self, keep: int, after: int, until: int) -> None:
+        old = [self.path / str(step) for step in self.steps() if after < step <= until][:-keep]
+        for path in [*old, *self.path.glob("*-tmp*")]:  # the latter is what a kill cut off
+            shutil.rmtree(path)
 
-    def record(self, facts: dict) -> None:
-        """Write config.json, and keep a copy of each version of the script that ran."""
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        script, copy = Path(__file__), self.dir / Path(__file__).name
-        if copy.exists() and copy.read_bytes() != script.read_bytes():
-            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
-            print(f"{script.name} was edited since this run began; the new text is in {copy}")
-        with atomic(copy) as draft:
-            draft.write_bytes(script.read_bytes())
 
-    def open_logs(self, stack: ExitStack) -> None:
+class Logs:
+    """Scalars for TensorBoard and, with --track, for W&B, whose failures never stop a run."""
+
+    def __init__(self, args: Args, folder: Folder, step: int, stack: ExitStack) -> None:
+        self.wandb: Any = None
+        if args.track:
+            import wandb
+
+            names: dict = {"id": folder.config["id"], "name": folder.path.name, "resume": "allow"}
+            with refusing("--track needs `wandb login` or WANDB_MODE=offline"):
+                self.wandb = wandb.init(args.wandb_entity, args.wandb_project_name, **names)
+            self.wandb.config.update(vars(args), allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.events = EventsWriter(str(folder.path / "events"), f".{time.time_ns()}")
+        stack.push(self.close)
+        first = step + 1 if step else 0  # START hides what was logged from here on
         self.write(first, session_log=SessionLog(status=SessionLog.START))
-        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        rows = "".join(f"|{name}|`{value}`|\n" for name, value in vars(args).items())
         self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
-    def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
-        import wandb
-
-        project, entity = self.args.wandb_project_name, self.args.wandb_entity
-        try:
-            run = wandb.init(entity, project, id=run_id, name=self.dir.name, resume="allow")
-        except wandb.Error as error:
-            raise BadInput(f"--track needs `wandb login` or WANDB_MODE=offline: {error}") from error
-        run.config.update(vars(self.args), allow_val_change=True)
-        run.define_metric("*", step_metric="global_step")
-        return stack.enter_context(run)
-
-    def read(self, item: str, how: Any) -> Any:
-        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
-
-    def restore(self, init: Callable[[], Any]) -> Any:
-        """The newest checkpoint's training state, or else `init()`."""
-        here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.checkpoints.latest_step():
-            return jax.jit(init, out_shardings=here)()
-        shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read("state", ocp.args.StandardRestore(shapes))
-
-    def advance(self, steps: int, timed: bool = True) -> None:
-        """Count steps and work out what is due. The first call, which compiled, is never timed."""
-        now = time.perf_counter()
-        if timed and self.clock:
-            self.progress["timed_steps"] += steps
-            self.progress["timed_seconds"] += now - self.clock
-        self.step, self.clock = self.step + steps, now
-        self.progress["wall_seconds"] = now - self.started
-        self.bar.update(steps)
-
-        def due(interval: int) -> bool:
-            return self.step >= self.total or (interval > 0 and self.step % interval < steps)
-
-        self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
-        self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
-
-    @property
-    def sps(self) -> float:
-        return self.progress["timed_steps"] / (self.progress["timed_seconds"] or math.inf)
 
     def write(self, step: int, **content: Any) -> None:
         self.events.write_event(Event(wall_time=time.time(), step=step, **content))
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
+    def add(self, step: int, scalars: dict[str, Any]) -> None:
         require_finite(scalars)
         for tag, value in scalars.items():
             self.write(step, summary=summary.scalar(tag, float(value)))
-        if self.wandb:
-            self.wandb.log(scalars | {"global_step": step})
-
-    def log_episode(self, step: int, total: float, length: int) -> None:
-        self.log(step, {"charts/episodic_return": total, "charts/episodic_length": length})
-        self.bar.set_postfix_str(f"return {total:.1f}", refresh=False)
-
-    def log_progress(self, scalars: dict[str, float]) -> None:
-        speed = {"charts/SPS": self.sps} if self.sps else {}
-        self.log(self.step, scalars | speed | {"charts/seconds": self.progress["wall_seconds"]})
         self.events.flush()
+        with suppress(Exception):
+            self.wandb and self.wandb.log(scalars | {"global_step": step})
 
-    def films(self) -> list[Path]:
-        count = self.args.eval_episodes if self.step >= self.total else 1
-        return film_paths(self.args, self.dir, f"step-{self.step}")[:count]
+    def close(self, kind: Any, error: Any, trace: Any) -> None:
+        with suppress(Exception):  # a signal's SystemExit is no failure
+            self.wandb and self.wandb.finish(exit_code=int(isinstance(error, Exception)))
+        self.events.close()
 
-    def log_evaluation(self, returns: list[float]) -> None:
-        self.progress["eval_returns"] = returns
-        if returns:
-            self.log(self.step, {"eval/episodic_return": float(np.mean(returns))})
-            self.bar.write(f"step {self.step}: {describe(returns)}")
-        self.clock = time.perf_counter()
 
-    def save(self, state: Any, policy: Params) -> None:
-        """Write a checkpoint, and exit if a signal asked for that."""
-        floats = [x for x in jax.tree.leaves(state) if x.dtype == np.float32]
-        require_finite(
-            {"the training state": [(np.min(x), np.max(x)) for x in map(np.asarray, floats)]}
-        )
-        self.events.flush()
-        self.progress["wall_seconds"] = time.perf_counter() - self.started
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
-            policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
-            progress=ocp.args.JsonSave(self.progress),
-        )
-        self.checkpoints.save(self.step, args=items)
-        self.clock = time.perf_counter()
-        if self.signal and self.step < self.total:
-            self.bar.write(f"Saved step {self.step}. Resume by adding --run-dir {self.dir}")
+class Clock:
+    """The seconds of a run over all its resumes, and the rate of its steady training."""
+
+    def __init__(self, saved: dict) -> None:
+        self.totals, self.last = defaultdict(float, saved), time.perf_counter()
+
+    def tick(self, timed_steps: int = 0) -> None:
+        """Count the time since the last tick, as training's if it took `timed_steps`."""
+        seconds, self.last = time.perf_counter() - self.last, time.perf_counter()
+        self.seconds = self.totals["wall_seconds"] = self.totals["wall_seconds"] + seconds
+        self.totals["timed_steps"] += timed_steps
+        self.totals["timed_seconds"] += seconds if timed_steps else 0
+        self.sps = self.totals["timed_steps"] / (self.totals["timed_seconds"] or math.inf)
+
+
+class AlreadyFinished(Exception):
+    """Leaves `train` quietly."""
+
+
+class Run:
+    """What `train` calls: `restore` once, and then `record` until it is `done`."""
+
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
+        self.play = args.eval_episodes and stack.enter_context(open_evaluation(args, task))
+        self.args, self.stack, self.folder = args, stack, Folder(args, task, stack)
+        self.checkpoints = Checkpoints(self.folder.path)
+        self.step = self.saved_step = self.signal = 0
+        self.done = self.learning = self.saving = False
+        self.sums: Metrics = {}  # since the last log
+
+    def restore(self, init: Callable[[], Any]) -> Any:
+        """The newest checkpoint's state, or else `init()`. Nothing changes unless that works."""
+        folder, stack, here = self.folder, self.stack, jax.device_put(0, jax.devices()[0]).sharding
+        like = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
+        self.items = {"state": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+        if folder.result:
+            raise AlreadyFinished(f"This run is already finished: see {folder.result}")
+        require_memory(self.args, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like)))
+        folder.hold(stack)
+        if folder.reached:
+            step, saved = self.checkpoints.newest(**self.items)
+        else:
+            step, saved = 0, {"state": jax.jit(init, out_shardings=here)()}
+        self.state, self.clock = saved["state"], Clock(saved.get("progress", {}))
+        self.step, self.saved_step, self.done = step, step, step >= folder.total
+        self.logs = Logs(self.args, folder, step, stack)
+        folder.begin(step)
+        self.bar = stack.enter_context(tqdm(initial=step, total=folder.total, disable=None))
+        for number in [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]:
+            if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # nohup
+                stack.callback(signal.signal, number, signal.signal(number, self.hear))
+        return self.state
+
+    def record(self, steps: int, state: Any, sums: Metrics, ended: Any = None) -> None:
+        """`ended` has an episode's "return" and "length" at each step that ended one, or else 0."""
+        self.state, self.step, args = state, self.step + steps, self.args
+        sums = jax.block_until_ready(sums)
+        self.sums = add_up(self.sums, sums) if self.sums else sums
+        self.clock.tick(steps if self.learning else 0)  # not the warm-up, nor what compiled
+        self.learning = self.learning or float(sums["updates"]) > 0
+        self.done = self.step >= self.folder.total
+        self.bar.update(steps)
+        for i in np.flatnonzero(ended["length"] if ended else 0).tolist():
+            episode = {f"charts/episodic_{k}": ended[k].flat[i] for k in ("return", "length")}
+            self.logs.add(self.step - steps + i + 1, episode)
+
+        save_due = self.step % args.checkpoint_interval < steps or self.done or self.signal
+        if save_due or self.step % args.log_interval < steps:
+            totals = {tag: float(total) for tag, total in self.sums.items()}
+            updates, charts = totals.pop("updates"), {"charts/seconds": self.clock.seconds}
+            charts |= {"charts/SPS": self.clock.sps} if self.clock.sps else {}
+            means = {tag: total / updates for tag, total in totals.items() if updates}
+            self.logs.add(self.step, means | charts)
+            self.sums = {}
+        if save_due:
+            self.save()
+        if self.signal and not self.done:
+            sys.exit(128 + self.signal)
+        if args.eval_interval and self.step % args.eval_interval < steps and not self.done:
+            self.evaluate(videos=1)
+
+    def can_save(self) -> bool:
+        """False during a save, and while a jitted call has been given the state's memory."""
+        return not self.saving and not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+
+    def hear(self, number: int, _: Any) -> None:
+        """A signal is obeyed at the next `record`. A second one, at once: the env may hang."""
+        again, self.signal = self.signal, self.signal or number
+        if again and self.can_save():
             sys.exit(128 + self.signal)
 
-    def finish(self) -> None:
-        if self.finished:
-            print(f"{self.dir} is already finished")
-            return
-        returns = self.progress["eval_returns"]
-        result = {"steps": self.step, "eval_returns": returns}
-        result["eval_return_mean"] = float(np.mean(returns)) if returns else None
-        result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
-        write_json(self.dir / "result.json", result)
+    def save(self) -> None:
+        if self.step > self.saved_step and self.can_save():
+            require_finite(self.sums)
+            self.saving = True
+            self.checkpoints.save(self.step, self.state, self.clock.totals)
+            self.checkpoints.prune(self.args.keep_checkpoints, self.folder.finished_at, self.step)
+            self.saved_step, self.saving = self.step, False
+            self.clock.tick()
+
+    def evaluate(self, videos: int) -> list[float]:
+        name = self.folder.path / "videos" / f"step-{self.step}"
+        scores = self.play and evaluate(self.args, self.play, self.state.policy, name, videos) or {}
+        self.logs.add(self.step, {f"eval/{tag}": np.mean(x) for tag, x in scores.items()})
+        self.clock.tick()
+        return scores.get("episodic_return", [])
 
 
-def describe(returns: list[float]) -> str:
-    return f"return {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+@contextmanager
+def open_run(args: Args, task: dict) -> Iterator[Run]:
+    """Whatever ends the block, the newest good state is saved. A resume needs the same `task`."""
+    with ExitStack() as stack:
+        run = Run(args, task, stack)
+        try:
+            yield run
+            returns = run.evaluate(videos=args.eval_episodes)
+        except AlreadyFinished as notice:
+            return print(notice)
+        except BaseException as error:
+            with suppress(FloatingPointError):
+                run.save()
+            if run.saved_step and not isinstance(error, BadInput):
+                way_on = f"Resume by adding --run-dir {shlex.quote(str(run.folder.path))}"
+                tqdm.write(f"Saved step {run.saved_step}. {way_on}", sys.stderr)
+            if run.signal and not run.saving:  # it may have ended the env's own process too
+                sys.exit(128 + run.signal)
+            raise
+        result = {"steps": run.step, "eval_returns": returns}
+        result["eval_return_mean"] = np.mean(returns) if returns else None
+        result |= {"sps": run.clock.sps or None, "wall_seconds": run.clock.seconds}
+        write_whole(run.folder.path / "result.json", json.dumps(result, indent=2))
 
 
-def eval_only_args(run_dir: str) -> Args:
-    """The command line again, with the saved run's flags as its defaults."""
-    saved, _ = read_config(run_dir)
-    episodes = saved.eval_episodes or Args.eval_episodes
-    saved = dataclasses.replace(saved, eval_episodes=episodes, capture_video=False, track=False)
-    args = tyro.cli(Args, default=saved)
-    check_run_args(args)
-    require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
-    return args
+@contextmanager
+def saving_dataset(run: Run) -> Iterator[None]:
+    """Write --save-dataset from the newest checkpoint, whatever ends the run."""
+    if not (name := run.args.save_dataset):
+        yield
+        return
+    path, folder = Path(name), run.folder
+
+    def receipt(file: Path) -> Path:  # it holds the step that the file was written at
+        return folder.path / f".exported-{hashlib.sha256(file.read_bytes()).hexdigest()}"
+
+    def written_at() -> int | None:
+        ours = not path.exists() or path.is_file() and receipt(path).exists()
+        require(ours, f"--save-dataset {path} exists and this run did not write it: name another")
+        return int(receipt(path).read_text()) if path.exists() else None
+
+    require(path.suffix in (".npz", ".h5", ".hdf5"), "--save-dataset must be .npz, .h5 or .hdf5")
+    with refusing(f"--save-dataset cannot write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryDirectory(dir=path.parent).cleanup()
+    old = folder.finished_at and folder.old["format_version"] == 1  # which kept no receipts
+    if old and folder.old["args"]["save_dataset"] == name and path.is_file():
+        write_whole(receipt(path), str(folder.finished_at))
+    is_final = written_at() == folder.finished_at
+    try:
+        yield
+    finally:
+        with suppress(FloatingPointError):
+            run.save()
+        if (folder.reached or run.saved_step) and (run.done or not is_final):
+            step, saved = run.checkpoints.newest(**run.items)
+            with TemporaryDirectory(dir=path.parent) as scratch:
+                write_dataset(draft := Path(scratch, path.name), saved.state.buffer, folder.path)
+                written_at()  # another program may have taken the name since
+                write_whole(receipt(draft), str(step))
+                draft.replace(path)
 
 
-def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
+def write_dataset(path: Path, buffer: ReplayBuffer, run_dir: Path) -> None:
+    """The buffer in D4RL's layout and the env's units: by env, then by time."""
+    args, config = read_config(run_dir)
+    count, capacity = int(buffer.count), len(buffer.data.reward)
+    steps = np.arange(max(count - capacity, 0), count)
+    data = jax.tree.map(
+        lambda ring: np.concatenate(np.asarray(ring)[steps % capacity].swapaxes(0, 1)),
+        buffer.end_episodes().data,
+    )
+    ends = (data.terminated | data.truncated).reshape(args.num_envs, -1)
+    stops = np.isin((steps + 1) * args.num_envs, config.get("resumes", [])) | (steps == count - 1)
+    overwritten = ends & (ends.cumsum(axis=1) == 1) & (count > capacity)  # its start is gone
+    columns = {
+        "observations": data.obs,
+        "actions": Spaces.from_task(config).to_env(data.action).reshape(data.action.shape),
+        "rewards": data.reward,
+        "next_observations": data.next_obs,
+        "terminals": data.terminated,
+        "timeouts": data.truncated,
+        "broken_off": np.tile(stops, args.num_envs) & ~data.terminated | overwritten.ravel(),
+    }
+    if path.suffix == ".npz":
+        np.savez_compressed(path, **columns)
+    else:
+        with h5py.File(path, "w") as file:
+            file.update(columns)
+
+
+def evaluate(args: Args, play: Any, policy: Params, name: Path, videos: int) -> dict:
+    """Each episode's scores. With --capture-video, the first `videos` episodes are filmed."""
+    files = {i: Path(f"{name}-episode-{i}.mp4") for i in range(videos) if args.capture_video}
+    episodes = {1_000_000 * args.seed + i: files.get(i) for i in range(args.eval_episodes)}
+    returns = (scores := play(policy, episodes))["episodic_return"]
+    spread = f"{np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+    tqdm.write(f"{name.name.replace('-', ' ')}: return {spread}")
+    return scores
+
+
+def evaluate_saved(run_dir: str) -> None:
+    """--eval-only, which reads the command line again with the run's flags as its defaults."""
     saved, config = read_config(run_dir)
-    env_id = args.env_id if args.env_id != saved.env_id else args.eval_env_id or args.env_id
-    with closing(open_eval_env(args, env_id, load_spaces(config))) as env:
-        return evaluate(args, env, load_policy(run_dir), films)
+    episodes = saved.eval_episodes or Args.eval_episodes
+    args = parse(dataclasses.replace(saved, eval_episodes=episodes, capture_video=False))
+    for name, value in vars(args).items():
+        usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
+        require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
+    kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
+    with open_evaluation(args, config) as play:
+        policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")
+        print("returns:", evaluate(args, play, policy, path, args.eval_episodes)["episodic_return"])
+
+
+def parse(defaults: Args) -> Args:
+    def whole(words: list[str]) -> int:  # 1e6 too
+        return int(str(float(words[0])).removesuffix(".0"))
+
+    spec = PrimitiveConstructorSpec(1, "INT", whole, lambda x: type(x) is int, lambda x: [str(x)])
+    (registry := ConstructorRegistry()).primitive_rule(lambda it: spec if it.type is int else None)
+    return tyro.cli(Args, default=defaults, registry=registry)
 
 
 def main() -> None:
-    args = tyro.cli(Args)
+    args = parse(Args())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores use the -v4 envs
     warnings.filterwarnings("ignore", "os.fork")  # starting ffmpeg is safe: it execs at once
     try:
         if args.eval_only:
-            require(folder := args.run_dir or "", "--eval-only needs --run-dir")
-            args = eval_only_args(folder)
-            returns = evaluate_saved(args, folder, film_paths(args, folder, f"seed-{args.seed}"))
-            print(f"returns: {returns}\n{describe(returns)}")
-        else:
-            train(args)
+            require(args.run_dir, "--eval-only needs --run-dir")
+            return evaluate_saved(str(args.run_dir))
+        check_flags(args)
+        train(args)
     except (BadInput, FloatingPointError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

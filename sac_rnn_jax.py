@@ -5,7 +5,7 @@
 SAC's losses (Haarnoja et al., arXiv 1812.05905) over windows of replayed steps, with a GRU in the
 actor and another under the critics (Ni et al., arXiv 2110.05038), warmed by a burn-in (Kapturowski
 et al., R2D2). Where it departs from them: the memory is not fed rewards, it starts a window empty,
-and all gradients are taken before any step. Envs, buffer and updates run in one compiled loop.
+and all gradients are taken before any step. A pure-JAX env runs inside the compiled loop.
 """
 
 import dataclasses
@@ -15,19 +15,24 @@ import json
 import math
 import os
 import re
+import shlex
+import shutil
 import signal
 import sys
 import time
-import uuid
+import traceback
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
-from itertools import zip_longest
+from operator import ge, gt, le
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
+import distrax
 import filelock
 import flax.linen as nn
 import gymnasium as gym
@@ -36,20 +41,28 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-import psutil
 import tyro
 from flax import struct
 from flax.training.train_state import TrainState
 from jax import Array
-from jax.scipy.stats import norm
 from minari.serialization import deserialize_space, serialize_space
+from psutil import virtual_memory
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from common.loop_envs import HostEnvs, JaxEnvs, Outcome
 from common.pure_envs import Functional, Gymnax, PureEnv, find_gymnax
+
+
+def flag(default: Any, **rules: Any) -> Any:
+    """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
+
+    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    """
+    return dataclasses.field(default=default, metadata=rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,98 +71,98 @@ class Args:
 
     exp_name: str = Path(__file__).stem
     """the name of this experiment"""
-    seed: int = 1
+    seed: int = flag(1, at_least=0)
     """the seed of the networks, the sampling and the envs"""
     env_id: str = "common.memory_tasks:PendulumNoVelocity-v0"
     """a Gymnasium id or module:Name-v0; for gymnax's interface, gymnax:Name-v0 or module:Class"""
     env_kwargs: str = "{}"
     """a JSON object of arguments for gym.make, or of gymnax's parameters"""
-    observe: tuple[int, ...] = ()
+    observe: tuple[int, ...] = flag((), at_least=0)
     """the entries of the flattened observation that the agent sees; none given is all"""
-    total_timesteps: int = 50_000
+    total_timesteps: int = flag(50_000, above=0, total=True)
     """transitions to collect, over all envs, rounded up to whole steps of the vector env"""
-    num_envs: int = 4
+    num_envs: int = flag(4, above=0, size=True)
     """envs stepped together"""
 
-    buffer_size: int = 1_000_000
+    buffer_size: int = flag(1_000_000, above=0, size=True)
     """observations in the replay buffer, over all envs"""
-    batch_size: int = 8
+    batch_size: int = flag(8, above=0, size=True)
     """windows per update"""
-    sequence_length: int = 32
+    sequence_length: int = flag(32, above=0, size=True)
     """steps of a window that can give a loss"""
-    burn_in: int = 8
+    burn_in: int = flag(8, at_least=0, size=True)
     """steps before those, which only warm the memory"""
     mask: bool = False
     """take a window's loss only from the episode that holds its first step after the burn-in"""
-    learning_starts: int = 2_000
+    learning_starts: int = flag(2_000, at_least=0)
     """steps of uniform actions before the first update"""
-    gamma: float = 0.99
+    gamma: float = flag(0.99, at_least=0, at_most=1)
     """the discount factor"""
-    tau: float = 0.005
+    tau: float = flag(0.005, at_least=0, at_most=1)
     """how far the target critics move towards the critics"""
-    target_network_frequency: int = 1
+    target_network_frequency: int = flag(1, above=0)
     """updates between moves of the target critics"""
-    policy_lr: float = 3e-4
+    policy_lr: float = flag(3e-4, above=0)
     """the actor's learning rate"""
-    q_lr: float = 1e-3
+    q_lr: float = flag(1e-3, above=0)
     """the critics' learning rate"""
-    alpha_lr: float = 1e-3
+    alpha_lr: float = flag(1e-3, above=0)
     """the temperature's learning rate"""
-    max_grad_norm: float | None = None
+    max_grad_norm: float | None = flag(None, above=0)
     """clip the actor's and the critics' gradients to this norm"""
     autotune: bool = True
     """tune the temperature alpha towards the target entropy"""
-    initial_alpha: float = 1.0
+    initial_alpha: float = flag(1.0, above=0, needs={"autotune": True})
     """where a tuned temperature starts"""
-    target_entropy: float | None = None
+    target_entropy: float | None = flag(None, needs={"autotune": True})
     """the entropy to tune towards; None is minus the action size, times --target-entropy-scale"""
-    target_entropy_scale: float = 1.0
+    target_entropy_scale: float = flag(1.0, needs={"autotune": True, "target_entropy": None})
     """scales the default target entropy"""
-    alpha: float = 0.2
+    alpha: float = flag(0.2, at_least=0, needs={"autotune": False})
     """the fixed temperature, with --no-autotune"""
-    train_frequency: int = 1
+    train_frequency: int = flag(1, above=0)
     """steps of the vector env in a rollout; updates follow each rollout"""
-    gradient_steps: int | None = None
+    gradient_steps: int | None = flag(None, above=0)
     """updates after a rollout; None is one per step of the vector env, however many envs"""
-    memory_size: int = 64
+    memory_size: int = flag(64, above=0, size=True)
     """units of each GRU"""
-    hidden_sizes: tuple[int, ...] = (128, 128)
+    hidden_sizes: tuple[int, ...] = flag((128, 128), above=0, size=True)
     """the hidden layers after the GRU, of the actor and of each critic"""
-    num_critics: int = 2
+    num_critics: int = flag(2, above=0, size=True)
     """critics in the ensemble; their minimum is the value"""
     layer_norm: bool = False
     """normalise the critics' hidden layers"""
 
-    eval_env_id: str | None = None
+    eval_env_id: str | None = flag(None, free=True)
     """the env to evaluate on; None is --env-id"""
-    run_dir: str | None = None
+    run_dir: str | None = flag(None, free=True)
     """the run's folder; give it again to resume; None is a new one under runs/"""
-    log_interval: int = 1_000
+    log_interval: int = flag(1_000, above=0, free=True)
     """steps between logged losses"""
-    eval_interval: int = 5_000
+    eval_interval: int = flag(5_000, at_least=0, free=True)
     """steps between evaluations; 0 evaluates only at the end"""
-    eval_episodes: int = 10
+    eval_episodes: int = flag(10, at_least=0, free=True)
     """episodes per evaluation; 0 turns evaluation off"""
-    num_eval_envs: int = 10
+    num_eval_envs: int = flag(10, above=0, free=True)
     """episodes that a pure-JAX env evaluates side by side; other envs take them in turn"""
-    checkpoint_interval: int = 50_000
+    checkpoint_interval: int = flag(50_000, above=0, free=True)
     """steps between checkpoints"""
-    keep_checkpoints: int = 1
+    keep_checkpoints: int = flag(1, above=0, free=True)
     """how many of the newest checkpoints to keep"""
     eval_only: bool = False
     """evaluate the policy saved in --run-dir and print its returns"""
-    capture_video: bool = False
+    capture_video: bool = flag(False, free=True, extra={"video": "imageio_ffmpeg"})
     """film the first episode of each evaluation, and every episode of the last"""
-    track: bool = False
+    track: bool = flag(False, free=True, extra={"wandb": "wandb"})
     """mirror the logs to Weights & Biases"""
-    wandb_project_name: str = "onefile-rl"
+    wandb_project_name: str = flag("onefile-rl", free=True)
     """the W&B project"""
-    wandb_entity: str | None = None
+    wandb_entity: str | None = flag(None, free=True)
     """the W&B team or user"""
 
 
 Params = Any  # a pytree of arrays
-Metrics = dict[str, Array]
+Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 MAX_STEPS_PER_CALL = 64  # of the vector env, between returns to Python
 
@@ -185,12 +198,16 @@ class MLP(nn.Module):
         return x
 
 
+def split_gates(x: Array) -> list[Array]:
+    """Three equal parts. The barrier is for speed: XLA's CPU code for the gates is then SIMD."""
+    return jnp.split(jax.lax.optimization_barrier(x), 3, axis=-1)
+
+
 def gru(weights: Array, memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
     """A step of the GRU (Cho et al., arXiv 1406.1078), which forgets at an episode's start."""
-    drive, first = inputs  # (B, 3 * units), (B,)
-    drive = jax.lax.optimization_barrier(drive)  # or XLA's CPU code for the gates is not SIMD
+    x, first = inputs  # (B, 3 * units), already multiplied by the input's weights, and (B,)
     memory = jnp.where(first[:, None], 0, memory)
-    x_reset, x_keep, x_new = jnp.split(drive, 3, axis=-1)
+    x_reset, x_keep, x_new = split_gates(x)
     h_reset, h_keep, h_new = jnp.split(memory @ weights, 3, axis=-1)
     reset, keep = nn.sigmoid(x_reset + h_reset), nn.sigmoid(x_keep + h_keep)
     memory = keep * memory + (1 - keep) * jnp.tanh(x_new + reset * h_new)
@@ -220,17 +237,10 @@ class History(nn.Module):
         return jnp.concatenate([memories, x[burn_in:]], axis=-1), memory
 
 
-class Policy(struct.PyTreeNode):
+def tanh_normal(mean: Array, std: Array | float) -> distrax.Transformed:
     """A Gaussian squashed by tanh, so that actions lie in [-1, 1]."""
-
-    mean: Array  # (time, B, actions)
-    std: Array  # (time, B, actions)
-
-    def sample(self, noise: Array) -> tuple[Array, Array]:
-        """Actions made from N(0, 1) noise, so that gradients reach the actor, and their log π."""
-        u = self.mean + self.std * noise
-        log_slope = 2 * (math.log(2) - u - nn.softplus(-2 * u))  # log tanh'(u), finite for any u
-        return jnp.tanh(u), (norm.logpdf(noise) - jnp.log(self.std) - log_slope).sum(axis=-1)
+    gaussian = distrax.Independent(distrax.Normal(mean, std), 1)
+    return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
 
 
 class Actor(nn.Module):
@@ -239,12 +249,12 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(
         self, steps: Step, memory: Array | None = None, burn_in: int = 0
-    ) -> tuple[Policy, Array]:
+    ) -> tuple[distrax.Transformed, Array]:
         features, memory = History(self.args)(steps, memory, burn_in)
         head = nn.Dense(2 * steps.prev_action.shape[-1])
         mean, log_std = jnp.split(head(MLP(self.args.hidden_sizes)(features)), 2, axis=-1)
         log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
-        return Policy(mean, jnp.exp(log_std)), memory
+        return tanh_normal(mean, jnp.exp(log_std)), memory
 
 
 class Critic(nn.Module):
@@ -337,19 +347,14 @@ def critic_loss(q: Array, target: Array, mask: Array) -> tuple[Array, Metrics]:
     return errors.sum(), metrics
 
 
-def actor_loss(
-    q: Array, log_prob: Array, alpha: Array | float, mask: Array
-) -> tuple[Array, Metrics]:
+def actor_loss(q: Array, log_prob: Array, alpha: Array | float, mask: Array) -> Array:
     """Minus the soft value of the policy's own actions, with q (critics, T, B)."""
-    loss = masked_mean(alpha * log_prob - q.min(axis=0), mask)
-    entropy = -masked_mean(log_prob, mask)  # it tunes alpha
-    return loss, {"losses/actor_loss": loss, "losses/entropy": entropy}
+    return masked_mean(alpha * log_prob - q.min(axis=0), mask)
 
 
-def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> tuple[Array, Metrics]:
+def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> Array:
     """Raises alpha while the entropy is below its target, and lowers it while it is above."""
-    loss = log_alpha * (entropy - target_entropy)
-    return loss, {"losses/alpha_loss": loss}
+    return log_alpha * (entropy - target_entropy)
 
 
 class Agent(struct.PyTreeNode):
@@ -359,13 +364,7 @@ class Agent(struct.PyTreeNode):
     temperature: TrainState
 
 
-def descend(model: TrainState, loss: Callable) -> tuple[TrainState, Metrics]:
-    """One optimizer step on `loss(params)`, which moves no other model."""
-    grads, metrics = jax.grad(loss, has_aux=True)(model.params)
-    return model.apply_gradients(grads=grads), metrics
-
-
-def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent, Metrics]:
+def update(args: Args, agent: Agent, window: Step, key: Array) -> tuple[Agent, Metrics]:
     """One step each for the critics, the actor, the temperature and the targets."""
     pi, q, frozen = agent.actor.apply_fn, agent.critics.apply_fn, jax.lax.stop_gradient
     alpha = jnp.exp(agent.temperature.params["log_alpha"]) if args.autotune else args.alpha
@@ -373,39 +372,39 @@ def update(args: Args, agent: Agent, window: Step, noise: Array) -> tuple[Agent,
     after = window[args.burn_in + 1 :]
     mask = loss_mask(window.first[args.burn_in :], args.mask)
 
-    def objective(actor_params: Params, critic_params: Params) -> tuple[Array, Metrics]:
+    def objective(actor_params: Params, critic_params: Params) -> tuple[Array, tuple]:
         """Both losses. Through `frozen`, each reaches only its own network's parameters."""
-        action, log_prob = pi(actor_params, window, burn_in=args.burn_in)[0].sample(noise)
+        policy, _ = pi(actor_params, window, burn_in=args.burn_in)
+        action, log_prob = policy.sample_and_log_prob(seed=key)
         target_features = q(agent.target_params, window, method="recall")
         next_q = q(agent.target_params, target_features[1:], action[1:])
         y = soft_td_target(after.reward, after.terminated, next_q, log_prob[1:], alpha, args.gamma)
 
         features = q(critic_params, window, method="recall")[:-1]
         taken_q = q(critic_params, features, after.prev_action)
-        critic_term, critic_metrics = critic_loss(taken_q, frozen(y), mask)
+        critic_term, metrics = critic_loss(taken_q, frozen(y), mask)
 
         policy_q = q(frozen(critic_params), frozen(features), action[:-1])
-        actor_term, actor_metrics = actor_loss(policy_q, log_prob[:-1], alpha, mask)
-        return critic_term + actor_term, critic_metrics | actor_metrics
+        actor_term = metrics["losses/actor_loss"] = actor_loss(policy_q, log_prob[:-1], alpha, mask)
+        return critic_term + actor_term, (-masked_mean(log_prob[:-1], mask), metrics)
 
     gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
-    (actor_grads, critic_grads), metrics = gradient(agent.actor.params, agent.critics.params)
+    (actor_grads, q_grads), (entropy, metrics) = gradient(agent.actor.params, agent.critics.params)
     actor = agent.actor.apply_gradients(grads=actor_grads)
-    critics = agent.critics.apply_gradients(grads=critic_grads)
-    metrics |= {"losses/alpha": jnp.asarray(alpha)}
+    critics = agent.critics.apply_gradients(grads=q_grads)
+    metrics |= {"losses/entropy": entropy, "losses/alpha": alpha}
 
     temperature = agent.temperature
     if args.autotune:
-        entropy = metrics["losses/entropy"]
-        goal = -args.target_entropy_scale * noise.shape[-1]
+        goal = -args.target_entropy_scale * window.prev_action.shape[-1]
         goal = goal if args.target_entropy is None else args.target_entropy
-        temperature, alpha_metrics = descend(
-            temperature, lambda params: alpha_loss(params["log_alpha"], entropy, goal)
-        )
-        metrics |= alpha_metrics
+        loss, slope = jax.value_and_grad(alpha_loss)(temperature.params["log_alpha"], entropy, goal)
+        temperature = temperature.apply_gradients(grads={"log_alpha": slope})
+        metrics["losses/alpha_loss"] = loss
 
     tau = jnp.where(critics.step % args.target_network_frequency == 0, args.tau, 0.0)
     target_params = optax.incremental_update(critics.params, agent.target_params, tau)
+    metrics["charts/learning_rate"] = args.policy_lr
     return Agent(actor, critics, target_params, temperature), metrics
 
 
@@ -418,13 +417,18 @@ class State(struct.PyTreeNode):
     act_key: Array  # folded with the number of the step
     steps: Array  # of the vector env
 
+    @property
+    def policy(self) -> Params:
+        """What `deterministic_action` needs, which is also saved alone."""
+        return self.agent.actor.params
+
 
 class Episodes(struct.PyTreeNode):
     """The episodes in progress, one per env. A resumed run starts fresh ones."""
 
     env_state: Any
-    step: Step  # (envs, ...), to act on next
-    memory: Array  # (envs, units), the actor's, before that step
+    action: Array  # (envs, actions), to take next
+    memory: Array  # (envs, units), the actor's
 
 
 def init_state(args: Args, obs_size: int, action_size: int) -> State:
@@ -452,15 +456,6 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     return State(agent, buffer, learn_key, act_key, steps=jnp.int32(0))
 
 
-@partial(jax.jit, donate_argnames="state", static_argnames=("args", "action_size"))
-def begin(
-    args: Args, state: State, env_state: Any, obs: Array, action_size: int
-) -> tuple[State, Episodes]:
-    """Store each env's first observation, which also closes whatever the buffer held before."""
-    step, memory = Step.start(obs, action_size), jnp.zeros((args.num_envs, args.memory_size))
-    return state.replace(buffer=state.buffer.add(step)), Episodes(env_state, step, memory)
-
-
 def store(state: State, action: Array, outcome: Outcome) -> tuple[State, Step]:
     """Add what each env showed, and any new episode's start. Returns the step to act on next."""
     no = jnp.zeros_like(outcome.done)
@@ -471,109 +466,115 @@ def store(state: State, action: Array, outcome: Outcome) -> tuple[State, Step]:
     return state.replace(buffer=buffer, steps=state.steps + 1), step
 
 
-def draw(args: Args, state: State, update_number: Array | int) -> tuple[Step, Array]:
-    """A batch of windows, and the noise (T + 1, B, actions) of an action at each of their steps."""
-    batch_key, noise_key = jax.random.split(jax.random.fold_in(state.learn_key, update_number))
-    window = state.buffer.sample(batch_key, args.batch_size, args.burn_in, args.sequence_length)
-    like = window.prev_action[args.burn_in :]
-    noise = jax.random.normal(noise_key, (like.size,))
-    # Drawn flat and fenced off, the noise is computed once, in SIMD, not again at each use.
-    window, noise = jax.lax.optimization_barrier((window, noise))
-    return window, noise.reshape(like.shape)
+def learn(args: Args, state: State) -> tuple[State, Metrics]:
+    """Take the updates that are due, on fresh windows. The metrics are summed over the updates."""
+
+    def sample_and_update(agent: Agent) -> tuple[Agent, Metrics]:
+        batch_key, key = jax.random.split(jax.random.fold_in(state.learn_key, agent.actor.step))
+        window = state.buffer.sample(batch_key, args.batch_size, args.burn_in, args.sequence_length)
+        return update(args, agent, window, key)
+
+    collected, rollout = state.steps * args.num_envs, (state.steps - 1) % args.train_frequency + 1
+    rollout_ends = (rollout == args.train_frequency) | (collected >= args.total_timesteps)
+    due = rollout_ends & (collected > args.learning_starts)
+    agent, metrics = repeat(due * (args.gradient_steps or rollout), sample_and_update, state.agent)
+    return state.replace(agent=agent), metrics
 
 
-def learn(args: Args, state: State, sums: Metrics) -> tuple[State, Metrics]:
-    """Take the updates that are due, on fresh batches, adding up their metrics."""
-
-    def sample_and_update(_: Array, carry: tuple[Agent, Metrics]) -> tuple[Agent, Metrics]:
-        agent, sums = carry
-        agent, metrics = update(args, agent, *draw(args, state, agent.actor.step))
-        return agent, jax.tree.map(jnp.add, sums, metrics | {"updates": 1})
-
-    learning = state.steps * args.num_envs > args.learning_starts
-    rollout_ends = state.steps % args.train_frequency == 0
-    num_updates = jnp.where(learning & rollout_ends, args.gradient_steps or args.train_frequency, 0)
-    agent, sums = jax.lax.fori_loop(0, num_updates, sample_and_update, (state.agent, sums))
-    return state.replace(agent=agent), sums
-
-
-def act(args: Args, state: State, episodes: Episodes) -> tuple[Array, Array]:
+def act(args: Args, state: State, step: Step, memory: Array) -> tuple[Array, Array]:
     """An exploring action in [-1, 1] for each env, and the actor's new memory."""
     actor, key = state.agent.actor, jax.random.fold_in(state.act_key, state.steps)
-    policy, memory = actor.apply_fn(actor.params, episodes.step[None], episodes.memory)
-    action = policy.sample(jax.random.normal(key, policy.mean.shape))[0][0]
+    policy, memory = actor.apply_fn(actor.params, step[None], memory)
+    action = policy.sample(seed=key)[0]
     warming_up = state.steps * args.num_envs < args.learning_starts
     return jnp.where(warming_up, jax.random.uniform(key, action.shape, minval=-1), action), memory
 
 
+@partial(jax.jit, static_argnames="args")
+def deterministic_action(args: Args, params: Params, obs: Array, carry: tuple) -> tuple:
+    """What evaluation and `load_policy` do: the actions (B, actions), and the next carry."""
+    memory, prev_action = carry
+    step = Step(obs, prev_action, None, None, first=jnp.zeros(len(obs), bool))
+    policy, memory = Actor(args).apply(params, step[None], memory)
+    action = jnp.tanh(policy.distribution.mean()[0])
+    return action, (memory, action)
+
+
+def blank_carry(args: Args, count: int, action_size: int) -> tuple:
+    """The carry at an episode's start."""
+    return jnp.zeros((count, args.memory_size)), jnp.zeros((count, action_size))
+
+
+@partial(jax.jit, static_argnames=("args", "action_size"))
+def begin(
+    args: Args, state: State, env_state: Any, obs: Array, action_size: int
+) -> tuple[State, Episodes]:
+    """Store each env's first observation, which also closes whatever the buffer held before."""
+    step, memory = Step.start(obs, action_size), jnp.zeros((args.num_envs, args.memory_size))
+    state = state.replace(buffer=state.buffer.add(step))
+    return state, Episodes(env_state, *act(args, state, step, memory))
+
+
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
+def agent_step(
+    args: Args, state: State, episodes: Episodes, outcome: Outcome
+) -> tuple[State, Episodes, Metrics]:
+    """All that happens between two steps of the envs."""
+    state, step = store(state, episodes.action, outcome)
+    state, metrics = learn(args, state)
+    action, memory = act(args, state, step, episodes.memory)
+    return state, episodes.replace(action=action, memory=memory), metrics
+
+
 @partial(jax.jit, static_argnames=("args", "envs"), donate_argnames="state")
 def act_and_learn(
-    args: Args,
-    envs: JaxEnvs | HostEnvs,
-    state: State,
-    episodes: Episodes,
-    sums: Metrics,
-    count: int,
-) -> tuple[State, Episodes, Metrics, Outcome]:
-    """`count` steps of the vector env with their updates, in one call to the device."""
+    args: Args, envs: JaxEnvs, state: State, episodes: Episodes, count: int
+) -> tuple[State, Episodes, Metrics, dict]:
+    """`count` steps of pure-JAX envs with their updates, in one call to the device."""
 
-    def step_once(t: Array, carry: tuple) -> tuple:
-        state, episodes, sums, outcomes = carry
-        action, memory = act(args, state, episodes)
-        env_state, outcome = envs.step(episodes.env_state, action)
-        state, step = store(state, action, outcome)
-        state, sums = learn(args, state, sums)
-        outcomes = jax.tree.map(lambda log, x: log.at[t].set(x), outcomes, outcome)
-        return state, Episodes(env_state, step, memory), sums, outcomes
+    def step_once(carry: tuple) -> tuple[tuple, Metrics]:
+        t, state, episodes, ended = carry
+        env_state, outcome = envs.step(episodes.env_state, episodes.action)
+        state, episodes, metrics = agent_step(args, state, episodes, outcome)
+        ended = jax.tree.map(lambda log, row: log.at[t].set(row), ended, outcome.ended)
+        return (t + 1, state, episodes.replace(env_state=env_state), ended), metrics
 
-    _, like = jax.eval_shape(envs.step, episodes.env_state, episodes.step.prev_action)
-    outcomes = jax.tree.map(lambda x: jnp.zeros((MAX_STEPS_PER_CALL, *x.shape), x.dtype), like)
-    return jax.lax.fori_loop(0, count, step_once, (state, episodes, sums, outcomes))
+    ended = dict.fromkeys(("return", "length"), jnp.zeros((MAX_STEPS_PER_CALL, args.num_envs)))
+    (_, state, episodes, ended), metrics = repeat(count, step_once, (0, state, episodes, ended))
+    return state, episodes, metrics, ended
 
 
 def train(args: Args) -> None:
-    check_args(args)
-    with ExitStack() as stack:
-        envs, spaces = open_envs(args, stack)
-        evaluate = open_evaluation(args, stack, args.eval_env_id or args.env_id, spaces)
-        init = partial(init_state, args, *spaces.sizes)
-        check_memory(jax.eval_shape(init), "lower --buffer-size")
-        run = Run(args, stack, "total_timesteps", facts={"spaces": spaces.to_json()})
-        state = run.restore(init)
-
+    least = args.num_envs * (args.burn_in + args.sequence_length + 2)
+    require(args.buffer_size >= least, f"--buffer-size must hold a window per env: {least} or more")
+    if args.total_timesteps <= args.learning_starts:
+        print("Nothing will be learned: --total-timesteps is within --learning-starts")
+    with open_envs(args) as (envs, spaces), open_run(args, spaces.task) as run:
+        obs_size, action_size = spaces.sizes
+        require(max(args.observe, default=0) < obs_size, f"--observe takes 0 to {obs_size - 1}")
+        state = run.restore(partial(init_state, args, obs_size, action_size))
+        require_memory_for(learn, args, state)
         seeds = np.random.default_rng([args.seed, run.step]).integers(2**31, size=args.num_envs)
-        state, episodes = begin(args, state, *envs.reset(seeds), spaces.sizes[1])
-        sums = zeros = zero_sums(lambda s: update(args, s.agent, *draw(args, s, 0)), state)
-        returns = Returns(run)
-
-        while run.step < args.total_timesteps:
-            count = steps_until_due(args, run)
-            state, episodes, sums, outcomes = act_and_learn(
-                args, envs, state, episodes, sums, count
-            )
-            returns.add(outcomes, count)
-            run.advance(count * args.num_envs, timed=run.step >= args.learning_starts)
-
-            if run.log_due:
-                run.log_progress(means(sums) | {"charts/learning_rate": args.policy_lr})
-                sums = zeros
-            if run.eval_due:
-                run.log_evaluation(evaluate(state.agent.actor.params, run.films()))
-            if run.save_due:
-                run.save(state, policy=state.agent.actor.params)
-        run.finish()
+        state, episodes = begin(args, state, *envs.reset(seeds), action_size)
+        while not run.done:
+            if isinstance(envs, JaxEnvs):
+                steps = steps_until_due(run, most=MAX_STEPS_PER_CALL * args.num_envs)
+                count = math.ceil(steps / args.num_envs)
+                state, episodes, metrics, ended = act_and_learn(args, envs, state, episodes, count)
+            else:
+                count, outcome = 1, envs.step(episodes.action)
+                state, episodes, metrics = agent_step(args, state, episodes, outcome)
+                ended = outcome.ended
+            # This logs, saves and evaluates when they are due.
+            run.record(count * args.num_envs, state, metrics, jax.device_get(ended))
 
 
 # ==================================================================================================
-# The algorithm ends here. Below is plumbing: envs, evaluation, the run's folder, the command line.
+# The algorithm ends here. Below is plumbing, which a fork need neither read nor edit.
 # ==================================================================================================
 
-FORMAT_VERSION = 1
-# These may change on resume.
-FREE_FLAGS = """run_dir log_interval checkpoint_interval keep_checkpoints eval_interval
-    eval_episodes capture_video track wandb_project_name wandb_entity eval_env_id num_eval_envs"""
-MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
-NO_TIME_LIMIT = f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps"
+FORMAT_VERSION = 2
+add_up = jax.jit(optax.tree.add)
 
 
 class BadInput(Exception):
@@ -585,66 +586,88 @@ def require(condition: object, message: str) -> None:
         raise BadInput(message)
 
 
-def require_range(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        ok = value is None or all(holds(x) and abs(x) < 2**31 for x in np.ravel(value))
-        require(ok, f"--{name.replace('_', '-')} must be {rule} and under 2**31, not {value}")
-
-
-def require_default(args: Args, names: str, unless: bool, needs: str) -> None:
-    """Refuse a flag that would have no effect."""
-    for name in names.split():
-        unset = getattr(args, name) == getattr(Args, name)
-        require(unless or unset, f"--{name.replace('_', '-')} needs {needs}")
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Turns any failure into bad input, and says where it arose."""
+    try:
+        yield
+    except Exception as error:
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({Path(at.filename).name}, line {at.lineno})"
+        raise (error if isinstance(error, BadInput) else BadInput(f"{message}: {cause}")) from None
 
 
 def require_finite(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if not np.isfinite(value).all():
-            raise FloatingPointError(f"{name} is not finite; any earlier checkpoint is kept")
+            raise FloatingPointError(f"{name} is not finite; the last good checkpoint is kept")
 
 
-def check_run_args(args: Args) -> None:
-    require_range(args, "seed eval_interval eval_episodes", "0 or more", lambda x: x >= 0)
-    positive = "log_interval checkpoint_interval keep_checkpoints"
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    for wanted, module, extra in (
-        (args.track, "wandb", "wandb"),
-        (args.capture_video, "imageio_ffmpeg", "video"),
-    ):
-        missing = wanted and not importlib.util.find_spec(module)
-        require(not missing, f"{module} is missing: pip install '.[{extra}]' in the repository")
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags_with(rule: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(Args) if rule in field.metadata]
+
+
+def check_flags(args: Args) -> None:
+    for field in [f for f in dataclasses.fields(args) if getattr(args, f.name) != f.default]:
+        name, value = dashed(field.name), getattr(args, field.name)
+        rules = {"at_least": -(2**31), "at_most": 2**31 - 1, **field.metadata}
+        require(value != "", f"{name} is empty")
+        for number in [x for x in np.ravel(value).tolist() if isinstance(x, int | float)]:
+            for rule, holds in {"above": gt, "at_least": ge, "at_most": le}.items():
+                problem = f"{name} must be {rule.replace('_', ' ')} {rules.get(rule)}, not {number}"
+                require(rule not in rules or holds(number, rules[rule]), problem)
+        for other, wanted in rules.get("needs", {}).items():
+            words = {"True": other, "False": f"no_{other}"}.get(str(wanted), f"{other} {wanted}")
+            require(getattr(args, other, wanted) == wanted, f"{name} needs {dashed(words)}")
+        for extra, module in rules.get("extra", {}).items():
+            require(importlib.util.find_spec(module), f"{name} needs pip install '.[{extra}]'")
     require(args.eval_episodes or not args.capture_video, "--capture-video needs --eval-episodes")
 
 
-def check_args(args: Args) -> None:
-    check_run_args(args)
-    positive = """total_timesteps num_envs buffer_size batch_size sequence_length policy_lr q_lr
-        alpha_lr target_network_frequency max_grad_norm initial_alpha train_frequency
-        gradient_steps memory_size hidden_sizes num_critics"""
-    require_range(args, positive, "above 0", lambda x: x > 0)
-    require_range(args, "observe burn_in learning_starts alpha", "0 or more", lambda x: x >= 0)
-    require_range(args, "gamma tau", "from 0 to 1", lambda x: 0 <= x <= 1)
-    require_range(args, "target_entropy target_entropy_scale", "a number", math.isfinite)
-    least = args.num_envs * (args.burn_in + args.sequence_length + 2)
-    require(
-        args.buffer_size >= least, f"--buffer-size must hold a window per env: at least {least}"
-    )
-    tuning = "initial_alpha target_entropy target_entropy_scale"
-    require_default(args, tuning, args.autotune, "--autotune")
-    default_goal = args.target_entropy is None
-    require_default(args, "target_entropy_scale", default_goal, "no --target-entropy")
-    require_default(args, "alpha", not args.autotune, "--no-autotune")
-    if args.total_timesteps <= args.learning_starts:
-        print("Nothing will be learned: --total-timesteps is within --learning-starts")
+def raised_sizes(args: Args) -> list[str]:
+    sizes = flags_with("size")
+    return [k for k in sizes if np.sum(getattr(args, k) or 0) > np.sum(getattr(Args, k) or 0)]
 
 
-def check_memory(state: Any, way_out: str) -> None:
-    needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    memory = jax.devices()[0].memory_stats() or {"bytes_limit": psutil.virtual_memory().total}
-    sizes = f"{needed / 1e9:.1f} GB of memory and there are {memory['bytes_limit'] / 1e9:.1f}"
-    require(needed < memory["bytes_limit"], f"training needs {sizes}: {way_out}")
+def require_memory(args: Args, needed: float) -> None:
+    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", virtual_memory().total)
+    if jax.default_backend() == "cpu" and (cgroups := Path("/proc/self/cgroup")).exists():
+        for kind, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", cgroups.read_text()):
+            name = "memory.limit_in_bytes" if kind else "memory.max"
+            for folder in Path("/sys/fs/cgroup", kind, group, name).parents:  # a job's own limit
+                with suppress(OSError, ValueError):
+                    limit = min(limit, int((folder / name).read_text()))
+    way_out = "lower " + " or ".join(map(dashed, raised_sizes(args) or flags_with("size")))
+    require(needed < limit, f"{needed / 1e9:.1f} GB do not fit in {limit / 1e9:.1f} GB: {way_out}")
+
+
+def env_kwargs(args: Args) -> dict:
+    with refusing("""--env-kwargs must be JSON like '{"g": 9.8}'"""):
+        return {**json.loads(args.env_kwargs)}
+
+
+def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
+    if raised_sizes(args):  # it takes a compilation to find out, and the defaults need little
+        use: Any = jax.jit(partial(function, args)).lower(*inputs).compile().memory_analysis()
+        require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
+
+
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
+MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
 @dataclasses.dataclass
@@ -658,13 +681,19 @@ class Spaces:
     def of(cls, observation: gym.Space, action: gym.Space) -> Self:
         if not isinstance(action, gym.spaces.Box) or action.dtype.kind != "f":
             raise BadInput(f"actions must be continuous (a Box of floats), not {action}")
-        require(action.is_bounded(), f"actions must have finite bounds, not {action}")
+        bounded = np.abs([action.low, action.high], dtype=float).max() < 1e30  # nor a float's limit
+        require(bounded, f"actions must have finite bounds, not the unbounded {action}")
         flat = observation.is_np_flattenable and not isinstance(observation, gym.spaces.OneOf)
         require(flat, f"observations must be Box, Discrete, Dict or Tuple, not {observation}")
         return cls(observation, action)
 
-    def to_json(self) -> list:
-        return [serialize_space(self.observation), serialize_space(self.action)]
+    @classmethod
+    def from_task(cls, task: dict) -> Self:
+        return cls.of(*map(deserialize_space, task["spaces"]))
+
+    @property
+    def task(self) -> dict:
+        return {"spaces": [serialize_space(self.observation), serialize_space(self.action)]}
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -678,54 +707,64 @@ class Spaces:
         action = action.reshape(*action.shape[:-1], *low.shape)
         return (low + (action + 1) / 2 * (high - low)).clip(low, high).astype(low.dtype)
 
-
-def parse_env_kwargs(args: Args) -> dict:
-    try:
-        return {**json.loads(args.env_kwargs)}
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"""--env-kwargs must be JSON like '{{"g": 9.8}}': {error}""") from error
+    def fitted_to(self, env: Any) -> Self:
+        theirs = Spaces.of(env.observation_space, env.action_space)
+        problem = f"(observation, action) sizes {theirs.sizes}, not the policy's {self.sizes}"
+        require(theirs.sizes == self.sizes, f"the env to evaluate on has {problem}")
+        if isinstance(self.observation, gym.spaces.Box):
+            return type(self)(theirs.observation, self.action)
+        with refusing(f"the env's observations are not the policy's {self.observation}"):
+            self.flatten(theirs.observation.sample())  # by the keys' names
+        return self
 
 
 def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
-    kwargs: dict = parse_env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
-    try:
-        env = gym.make(env_id, **kwargs)
-    except Exception as error:
-        raise BadInput(
-            f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
-        ) from error
+    kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
+    with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
+        env: Any = gym.make(env_id, **kwargs)
+    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
+        way_out = "scale by constants instead, with TransformObservation or TransformReward"
+        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                robot: Any = env.unwrapped
-                robot.mujoco_renderer.camera_id = robot.model.camera("track").id
-        try:
+                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+        with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
-        except Exception as error:
-            way_out = "apt install libosmesa6 and set MUJOCO_GL=osmesa"
-            raise BadInput(f"cannot film {env_id}: {error} (for MuJoCo, {way_out})") from error
     return env
 
 
-def open_env(
-    args: Args, stack: ExitStack, env_id: str, film: bool = False
-) -> tuple[Any, PureEnv | None]:
+def play(env: Any, policy: Callable, seed: int, video: Path | None) -> float:
+    """The return of one episode."""
+    (obs, _), total = env.reset(seed=seed), 0.0
+    with camera(video, env.metadata.get("render_fps", 30)) as mp4:
+        for _ in range(env.spec.max_episode_steps or MAX_EVAL_STEPS):
+            if video:
+                mp4.append_data(env.render())
+            obs, reward, *ends, _ = env.step(policy(obs).reshape(env.action_space.shape))
+            total += np.asarray(reward).item()
+            if any(ends):
+                return total
+    print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
+    return total
+
+
+def camera(video: Path | None, fps: int) -> Any:
+    if not video:
+        return nullcontext()
+    video.parent.mkdir(exist_ok=True)
+    return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
+
+
+def open_env(args: Args, stack: ExitStack, env_id: str, film: bool) -> tuple[Any, PureEnv | None]:
     """The env, and its pure functions if it is written in JAX."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # for module:Class
-    kwargs = parse_env_kwargs(args)
-    try:
-        found = find_gymnax(env_id)
-        gymnax = found and Gymnax(found, **kwargs)
-    except Exception as error:
-        raise BadInput(
-            f"check --env-id {env_id}, --env-kwargs {args.env_kwargs}: {error}"
-        ) from error
+    with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
+        gymnax = (found := find_gymnax(env_id)) and Gymnax(found, **env_kwargs(args))
     if gymnax:
         require(not film, f"cannot film {env_id}: drop --capture-video")
         return gymnax, gymnax
@@ -733,459 +772,410 @@ def open_env(
     return env, Functional(env) if Functional.fits(env) else None
 
 
-def open_envs(args: Args, stack: ExitStack) -> tuple[JaxEnvs | HostEnvs, Spaces]:
-    env, pure = open_env(args, stack, args.env_id)
-    spaces = Spaces.of(env.observation_space, env.action_space)
-    last = spaces.sizes[0] - 1
-    require(max(args.observe, default=0) <= last, f"--observe takes entries from 0 to {last}")
-    if pure:
-        return JaxEnvs(pure, spaces.to_env), spaces
-    others = [stack.enter_context(make_env(args, args.env_id)) for _ in range(args.num_envs - 1)]
-    return HostEnvs([env, *others], spaces.to_env), spaces
+@contextmanager
+def open_envs(args: Args) -> Iterator[tuple[JaxEnvs | HostEnvs, Spaces]]:
+    with ExitStack() as stack:
+        env, pure = open_env(args, stack, args.env_id, film=False)
+        spaces = Spaces.of(env.observation_space, env.action_space)
+        if pure:
+            yield JaxEnvs(pure, spaces.to_env), spaces
+        else:
+            require_memory(args, args.num_envs * 1e6)  # about what MuJoCo takes
+            more = (make_env(args, args.env_id) for _ in range(args.num_envs - 1))
+            envs = [env, *map(stack.enter_context, more)]
+            yield HostEnvs(envs, spaces.to_env, require_finite), spaces
 
 
-def steps_until_due(args: Args, run: "Run") -> int:
-    """Steps of the vector env until the host has work: at most a second's, to hear a signal."""
-    intervals = args.log_interval, args.eval_interval, args.checkpoint_interval
-    gaps = [interval - run.step % interval for interval in intervals if interval]
-    gaps += [end - run.step for end in (args.learning_starts, run.total) if end > run.step]
-    gaps += [run.sps or 8 * args.num_envs]
-    return min(math.ceil(min(gaps) / args.num_envs), MAX_STEPS_PER_CALL)
-
-
-class Returns:
-    """Adds up the rewards of the training episodes, and logs each episode that ends."""
-
-    def __init__(self, run: "Run") -> None:
-        self.run = run
-        self.total, self.length = np.zeros((2, run.args.num_envs))
-
-    def add(self, outcomes: Outcome, count: int) -> None:
-        seen = jax.device_get(outcomes)
-        require_finite({"a reward": seen.reward, "an observation": (seen.obs, seen.acting_obs)})
-        for t, done in enumerate(seen.done[:count]):
-            self.total, self.length = self.total + seen.reward[t], self.length + 1
-            for i in np.flatnonzero(done).tolist():
-                step = self.run.step + t * len(done) + i + 1
-                self.run.log_episode(step, self.total[i], int(self.length[i]))
-            self.total[done] = self.length[done] = 0
-
-
-@partial(jax.jit, static_argnames="actor")
-def deterministic_action(
-    actor: Any, params: Params, obs: Array, carry: tuple
-) -> tuple[Array, tuple]:
-    """Actions (B, actions) and the next carry: the memory and those actions. It starts as zeros."""
-    memory, prev_action = carry
-    step = Step(obs, prev_action, None, None, first=jnp.zeros(len(obs), bool))
-    policy, memory = actor.apply(params, step[None], memory)
-    action = jnp.tanh(policy.mean[0])
-    return action, (memory, action)
-
-
-def blank_carry(args: Args, spaces: Spaces, count: int) -> tuple:
-    return tuple(
-        np.zeros((count, size), np.float32) for size in (args.memory_size, spaces.sizes[1])
-    )
-
-
-def make_policy(
-    args: Args, spaces: Spaces, params: Params
-) -> Callable[..., tuple[np.ndarray, Any]]:
-    decide = partial(deterministic_action, Actor(args), params)
+def make_policy(args: Args, spaces: Spaces, params: Params) -> Callable:
+    decide = partial(deterministic_action, args, params)
 
     def policy(obs: Any, carry: Any = None) -> tuple[np.ndarray, Any]:
-        action, carry = decide(spaces.flatten(obs)[None], carry or blank_carry(args, spaces, 1))
+        carry = carry or blank_carry(args, 1, spaces.sizes[1])
+        action, carry = decide(spaces.flatten(obs)[None], carry)
         return spaces.to_env(np.asarray(action)[0]), carry
 
     return policy
 
 
-def load_spaces(config: dict) -> Spaces:
-    return Spaces.of(*map(deserialize_space, config["spaces"]))
-
-
 def load_policy(run_dir: str | Path) -> Callable[..., tuple[np.ndarray, Any]]:
     """The newest saved policy: `action, carry = policy(obs, carry)`; None starts an episode."""
     args, config = read_config(run_dir)
-    return make_policy(args, load_spaces(config), read_policy(run_dir))
+    return make_policy(args, Spaces.from_task(config), Checkpoints(run_dir).policy())
 
 
-def play(env: gym.Env, policy: Callable, seed: int, film: Path | None) -> float:
-    """The return of one episode of a Gymnasium env."""
-    (obs, _), carry, total = env.reset(seed=seed), None, 0.0
-    with camera(env, film) as shoot:
-        for _ in range(time_limit(env) or MAX_EVAL_STEPS):
-            shoot()
+@contextmanager
+def open_evaluation(args: Args, task: dict) -> Iterator[Callable]:
+    def play_alone(params: Params, seed: int, video: Path | None) -> float:
+        policy, carry = make_policy(args, spaces, params), None
+
+        def remembering(obs: Any) -> np.ndarray:
+            nonlocal carry
             action, carry = policy(obs, carry)
-            obs, reward, terminated, truncated, _ = env.step(action.reshape(env.action_space.shape))
-            total += float(reward)
-            if terminated or truncated:
-                return total
-    print(NO_TIME_LIMIT)
-    return total
+            return action
+
+        return play(env, remembering, seed, video)
+
+    def scores(params: Params, episodes: dict) -> dict[str, list[float]]:
+        alone = [(seed, video) for seed, video in episodes.items() if video or not envs]
+        returns = [play_alone(params, *episode) for episode in alone]
+        while envs and (seeds := [*episodes][len(returns) :][: args.num_eval_envs]):
+            policy = jax.tree_util.Partial(decide, params)
+            carry = blank_carry(args, len(seeds), spaces.sizes[1])
+            returns += envs.play(policy, carry, seeds, MAX_EVAL_STEPS)
+        return {"episodic_return": returns}
+
+    moved = args.env_id != task.get("args", vars(args))["env_id"]  # by --eval-only --env-id
+    env_id = args.env_id if moved else args.eval_env_id or args.env_id
+    with ExitStack() as stack:
+        env, pure = open_env(args, stack, env_id, film=args.capture_video)
+        spaces, decide = Spaces.from_task(task).fitted_to(env), partial(deterministic_action, args)
+        envs = pure and JaxEnvs(pure, spaces.to_env)
+        yield scores
 
 
-class Evaluation(struct.PyTreeNode):
-    """Evaluation episodes that are played side by side."""
-
-    env_state: Any
-    obs: Array
-    carry: tuple
-    playing: Array  # (envs,)
-    total: Array  # (envs,), of the rewards so far
-    steps: Any = 0
-
-
-@partial(jax.jit, static_argnames=("args", "envs"))
-def play_together(
-    args: Args, envs: JaxEnvs, params: Params, seeds: Array, carry: tuple
-) -> Evaluation:
-    """One episode from each seed, in a pure-JAX env."""
-
-    def advance(ongoing: Evaluation) -> Evaluation:
-        action, carry = deterministic_action(Actor(args), params, ongoing.obs, ongoing.carry)
-        env_state, outcome = envs.step(ongoing.env_state, action)
-        total = ongoing.total + jnp.where(ongoing.playing, outcome.reward, 0)
-        playing = ongoing.playing & ~outcome.done
-        return Evaluation(env_state, outcome.acting_obs, carry, playing, total, ongoing.steps + 1)
-
-    env_state, obs = envs.reset(seeds)
-    ongoing = Evaluation(env_state, obs, carry, jnp.ones(len(seeds), bool), jnp.zeros(len(seeds)))
-    limit = envs.env.limit or MAX_EVAL_STEPS
-    return jax.lax.while_loop(lambda e: e.playing.any() & (e.steps < limit), advance, ongoing)
-
-
-def open_evaluation(
-    args: Args, stack: ExitStack, env_id: str, spaces: Spaces
-) -> Callable[[Params, list[Path]], list[float]]:
-    """A function that gives each episode's return, and films the first ones to the given files."""
-    require_range(args, "num_eval_envs", "above 0", lambda x: x > 0)
-    env, pure = open_env(args, stack, env_id, film=args.capture_video)
-    sizes = Spaces.of(env.observation_space, env.action_space).sizes
-    problem = f"(observation, action) sizes {sizes}, not the policy's {spaces.sizes}"
-    require(sizes == spaces.sizes, f"the env to evaluate on has {problem}")
-    envs = pure and JaxEnvs(pure, spaces.to_env)
-    seeds = [1_000_000 * args.seed + episode for episode in range(args.eval_episodes)]
-
-    def evaluate(params: Params, films: list[Path]) -> list[float]:
-        policy = make_policy(args, Spaces(env.observation_space, spaces.action), params)
-        in_turn = seeds[: len(films)] if envs else seeds
-        returns = [play(env, policy, seed, film) for seed, film in zip_longest(in_turn, films)]
-        while rest := seeds[len(returns) :][: args.num_eval_envs]:
-            carry = blank_carry(args, spaces, len(rest))
-            played = play_together(args, envs, params, np.array(rest), carry)
-            returns += played.total.tolist()
-            if played.playing.any():
-                print(NO_TIME_LIMIT)
-        return returns
-
-    return evaluate
-
-
-def time_limit(env: gym.Env | None) -> int | None:
-    return env.spec.max_episode_steps if env and env.spec else None
-
-
-def film_paths(args: Args, run_dir: str | Path, label: str) -> list[Path]:
-    episodes = range(args.eval_episodes if args.capture_video else 0)
-    return [Path(run_dir, "videos", f"{label}-episode-{episode}.mp4") for episode in episodes]
-
-
-@contextmanager
-def camera(env: Any, path: Path | None) -> Iterator[Callable[[], object]]:
-    """A function that adds the env's picture to an mp4 file, or does nothing without a path."""
-    if path is None:
-        yield lambda: None
-        return
-    import imageio.v2 as imageio
-
-    path.parent.mkdir(exist_ok=True)
-    with imageio.get_writer(
-        path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
-    ) as mp4:
-        yield lambda: mp4.append_data(env.render())
-
-
-def zero_sums(update: Callable, *inputs: Any) -> Metrics:
-    """A zero for each metric that `update(*inputs)` returns, and one to count the updates."""
-    zero = jax.device_put(np.float32(0), jax.devices()[0])  # as later sums are: one compilation
-    return dict.fromkeys([*jax.eval_shape(update, *inputs)[1], "updates"], zero)
-
-
-def means(sums: Metrics) -> dict[str, float]:
-    totals = {tag: float(total) for tag, total in sums.items()}
-    updates = totals.pop("updates")
-    return {tag: total / updates for tag, total in totals.items() if updates}
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A draft to write to, which becomes `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".draft-{path.name}")
-    yield draft
+def write_whole(path: Path, text: str) -> None:
+    (draft := path.with_name(f".draft-{path.name}")).write_text(text, encoding="utf-8")
     draft.replace(path)
 
 
-def write_json(path: Path, content: dict) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
-
-
 def read_config(run_dir: str | Path) -> tuple[Args, dict]:
-    try:
+    with refusing(f"{run_dir} is not a run folder of this script"):
         config = json.loads(Path(run_dir, "config.json").read_bytes())
         require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} needs a newer script")
-        values: dict = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()
-        }
-        return Args(**values), config
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"{run_dir} is not a run folder of this script: {error}") from error
+        flags: dict = {k: tuple(v) if isinstance(v, list) else v for k, v in config["args"].items()}
+        ours = Path(run_dir, Path(__file__).name).exists()  # an edit may have removed a flag since
+        return Args(**{k: v for k, v in flags.items() if hasattr(Args, k) or not ours}), config
 
 
-def read_policy(run_dir: str | Path) -> Params:
-    folder = Path(run_dir, "checkpoints").resolve()
-    steps = ocp.utils.checkpoint_steps(folder) if folder.exists() else []
-    require(steps, f"{run_dir} has no checkpoint yet")
-    return jax.device_put(ocp.PyTreeCheckpointer().restore(folder / str(max(steps)) / "policy"))
+class Folder:
+    """A run's settings and results, locked until `stack` closes. A resume must fit them."""
 
-
-def check_resume(args: Args, folder: Path, total_flag: str, can_extend: bool, facts: dict) -> dict:
-    """Refuse any change that would alter training. Returns the saved config."""
-    saved, config = read_config(folder)
-    changes = [
-        f"--{name.replace('_', '-')} was {getattr(saved, name)}, not {value}"
-        for name, value in vars(args).items()
-        if value != getattr(saved, name)
-        and name not in FREE_FLAGS.split()
-        and not (name == total_flag and can_extend and value > getattr(saved, name))
-    ] or [f"its {name} changed" for name in facts if facts[name] != config.get(name)]
-    require(not changes, f"cannot resume {folder}: {'; '.join(changes)}. Use a new --run-dir")
-    return config
-
-
-def in_chunks(x: Array) -> ocp.SaveArgs:
-    """Up to 200 chunks save faster than one. Unless they divide the rows, Orbax makes one a row."""
-    return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
-
-
-class Run:
-    """A run's folder and its count of steps: settings, logs, checkpoints and the result."""
-
-    def __init__(
-        self, args: Args, stack: ExitStack, total_flag: str, facts: dict, can_extend: bool = True
-    ) -> None:
-        """Hold the folder until `stack` closes. A resumed run must bring the same `facts`."""
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
         now = f"{datetime.now():%Y%m%d-%H%M%S-%f}"
-        name = re.sub(
-            r"[/:]", "-", f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        name = f"{args.env_id or 'no-env'}__{args.exp_name}__{args.seed}__{now}"
+        self.path = path = Path(args.run_dir or Path("runs", re.sub("[/:]", "-", name))).resolve()
+        results = [*path.glob("result.json"), *path.glob("result_[0-9]*.json")]
+        ours = [*results, *path.glob("config.json"), *path.glob("checkpoints/*")]
+        used = ours or (path / Path(__file__).name).exists()
+        saved, self.old = read_config(path) if used else (args, {})
+        self.lock = filelock.FileLock(path / ".lock", timeout=0)
+        if used:  # a new folder is made later, so that bad input leaves none
+            self.hold(stack)
+
+        (total,) = flags_with("total")
+        self.total, self.old_total = getattr(args, total), getattr(saved, total)
+        result = "result.json" if self.total == self.old_total else f"result_{self.total}.json"
+        self.result = next(path.glob(result), None)  # if this very command has finished
+        self.finished_at = max((json.loads(r.read_bytes())["steps"] for r in results), default=0)
+        self.reached = max([self.finished_at, *Checkpoints(path).steps()])
+        fixed = any(getattr(args, name) for name in flags_with("fixes_total"))
+        movable = not fixed and (self.result or self.total > min(self.old_total, self.reached))
+        free = flags_with("free") + ([total] if movable else [])
+        changes = [
+            f"{dashed(name)} was {getattr(saved, name)}, not {value}"
+            for name, value in vars(args).items()
+            if value != getattr(saved, name) and name not in free
+        ] or [f"its {name} changed" for name, new in task.items() if self.old.get(name, new) != new]
+        problem = f"cannot resume {path}: {'; '.join(changes)}. Use a new --run-dir"
+        require(not changes or not self.reached, problem)  # with nothing to lose, it starts afresh
+        run_id = self.old["id"] if self.reached else os.urandom(16).hex()
+        self.config = {"format_version": FORMAT_VERSION, "args": vars(args), "id": run_id} | task
+
+    def hold(self, stack: ExitStack) -> None:
+        with refusing(f"--run-dir {self.path} is not writable"):
+            self.path.mkdir(parents=True, exist_ok=True)
+        with refusing(f"the folder is in use; if no run is alive, delete {self.lock.lock_file}"):
+            stack.enter_context(self.lock)
+
+    def begin(self, step: int) -> None:
+        """Write config.json, and keep each earlier result and each text of the script that ran."""
+        if (result := self.path / "result.json").exists():
+            kept = result.replace(self.path / f"result_{self.old_total}.json")
+            print(f"Extending a finished run to {self.total}; its checkpoints and {kept.name} stay")
+        packages = reversed([*importlib.metadata.distributions()])  # the first is the imported one
+        self.config["device"] = jax.devices()[0].device_kind
+        self.config["versions"] = {package.name: package.version for package in packages}
+        self.config["resumes"] = [*self.old.get("resumes", []), step] if step else []
+        write_whole(self.path / "config.json", json.dumps(self.config, indent=2))
+        script, copy = Path(__file__).read_text("utf-8"), self.path / Path(__file__).name
+        if step and copy.exists() and copy.read_text("utf-8") != script:
+            copy = copy.with_stem(f"{copy.stem}_from_{step}")
+            print(f"The script was edited since this run began; the new text is in {copy}")
+        write_whole(copy, script)
+        print(f"{'Resuming' if step else 'Training'} in {self.path}")
+
+
+class Checkpoints:
+    """checkpoints/{step}/ holds the training state, the policy alone, and the clock's progress."""
+
+    def __init__(self, run_dir: str | Path) -> None:
+        self.run_dir, self.path = run_dir, Path(run_dir, "checkpoints").resolve()
+        self.orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        if re.search(r"[\[\\]", self.path.as_posix()):  # Orbax misreads these, so a link hides them
+            self.scratch = TemporaryDirectory()
+            Path(self.scratch.name, "run").symlink_to(self.path.parent)
+            self.path = Path(self.scratch.name, "run", self.path.name)
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("*") if path.name.isdecimal())
+
+    def newest(self, **items: Any) -> tuple[int, Any]:
+        """Items of the newest whole one: one may be damaged, or be replaced as it is read."""
+        tried: set[int] = set()
+        while step := max(set(self.steps()) - tried, default=0):
+            try:
+                return step, self.orbax.restore(self.path / str(step), ocp.args.Composite(**items))
+            except Exception as error:
+                print(f"Checkpoint {step} cannot be read: {str(error)[:300]}")
+                tried.add(step)
+        raise BadInput(f"{self.run_dir} has no checkpoint that can be read")
+
+    def policy(self) -> Params:
+        return jax.device_put(self.newest(policy=ocp.args.PyTreeRestore())[1].policy)
+
+    def save(self, step: int, state: Any, progress: dict) -> None:
+        def in_chunks(x: Array) -> ocp.SaveArgs:  # faster than one, if they divide the rows
+            return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
+
+        floats = (np.asarray(x) for x in jax.tree.leaves(state) if x.dtype == np.float32)
+        require_finite({"the training state": [(x.min(), x.max()) for x in floats]})
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
+            policy=ocp.args.StandardSave(jax.device_get(state.policy)),  # opens on any device
+            progress=ocp.args.JsonSave(progress),
         )
-        self.dir = Path(args.run_dir or Path("runs", name)).resolve()
-        self.args, self.total = args, getattr(args, total_flag)
-        old: dict = {"id": uuid.uuid4().hex}
-        ours = ("config.json", "result.json", "checkpoints", Path(__file__).name)
-        if any((self.dir / file).exists() for file in ours):
-            old = check_resume(args, self.dir, total_flag, can_extend, facts)
-        has_result = (self.dir / "result.json").exists()
-        self.finished = has_result and old["args"][total_flag] == self.total
-        self.wandb = args.track and not self.finished and self.start_wandb(stack, old["id"])
-        self.open_checkpoints(stack)
-        if self.finished:
-            self.step = self.total
-            return
-        require(self.step or not has_result, f"cannot continue {self.dir}: it has no checkpoint")
-        (self.dir / "result.json").unlink(missing_ok=True)
-        self.record({"id": old["id"], **facts})
-        self.open_logs(stack)
-        self.signal, self.clock = 0, 0.0
-        self.started = time.perf_counter() - self.progress["wall_seconds"]
-        for number in (signal.SIGINT, signal.SIGTERM):
-            previous = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-            stack.callback(signal.signal, number, previous)
+        self.orbax.save(self.path / str(step), items, force=True)  # over a damaged one, too
 
-    def open_checkpoints(self, stack: ExitStack) -> None:
-        try:
-            self.dir.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
-        except OSError as error:
-            raise BadInput(f"--run-dir {self.dir} is in use or not writable: {error}") from error
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=self.args.keep_checkpoints,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,  # the next step donates what is being saved
-        )
-        self.checkpoints = ocp.CheckpointManager(self.dir / "checkpoints", options=options)
-        self.step = self.checkpoints.latest_step() or 0
-        fresh: dict = {"wall_seconds": 0, "timed_steps": 0, "timed_seconds": 0}
-        self.progress = self.read("progress", ocp.args.JsonRestore()) if self.step else fresh
+    def prune(self, keep: int, after: int, until: int) -> None:
+        old = [self.path / str(step) for step in self.steps() if after < step <= until][:-keep]
+        for path in [*old, *self.path.glob("*-tmp*")]:  # the latter is what a kill cut off
+            shutil.rmtree(path)
 
-    def record(self, facts: dict) -> None:
-        """Write config.json, and keep a copy of each version of the script that ran."""
-        versions = {package.name: package.version for package in importlib.metadata.distributions()}
-        config = {"format_version": FORMAT_VERSION, "args": vars(self.args), **facts}
-        config |= {"device": jax.devices()[0].device_kind, "versions": versions}
-        write_json(self.dir / "config.json", config)
-        script, copy = Path(__file__), self.dir / Path(__file__).name
-        if copy.exists() and copy.read_bytes() != script.read_bytes():
-            copy = copy.with_stem(f"{script.stem}_from_{self.step}")
-            print(f"{script.name} was edited since this run began; the new text is in {copy}")
-        with atomic(copy) as draft:
-            draft.write_bytes(script.read_bytes())
 
-    def open_logs(self, stack: ExitStack) -> None:
+class Logs:
+    """Scalars for TensorBoard and, with --track, for W&B, whose failures never stop a run."""
+
+    def __init__(self, args: Args, folder: Folder, step: int, stack: ExitStack) -> None:
+        self.wandb: Any = None
+        if args.track:
+            import wandb
+
+            names: dict = {"id": folder.config["id"], "name": folder.path.name, "resume": "allow"}
+            with refusing("--track needs `wandb login` or WANDB_MODE=offline"):
+                self.wandb = wandb.init(args.wandb_entity, args.wandb_project_name, **names)
+            self.wandb.config.update(vars(args), allow_val_change=True)
+            self.wandb.define_metric("*", step_metric="global_step")
         # SummaryWriter's thread could lose events at a kill, or hang on a full disk.
-        self.events = EventsWriter(str(self.dir / "events"), f".{time.time_ns()}")
-        stack.enter_context(closing(self.events))
-        first = self.step + 1 if self.step else 0  # START hides what was logged from here on
+        self.events = EventsWriter(str(folder.path / "events"), f".{time.time_ns()}")
+        stack.push(self.close)
+        first = step + 1 if step else 0  # START hides what was logged from here on
         self.write(first, session_log=SessionLog(status=SessionLog.START))
-        rows = "".join(f"|{flag}|`{value}`|\n" for flag, value in vars(self.args).items())
+        rows = "".join(f"|{name}|`{value}`|\n" for name, value in vars(args).items())
         self.write(first, summary=summary.text("hyperparameters", "|flag|value|\n|-|-|\n" + rows))
-        print(f"{'Resuming' if self.step else 'Training'} in {self.dir}")
-        self.bar = stack.enter_context(tqdm(initial=self.step, total=self.total, disable=None))
-
-    def start_wandb(self, stack: ExitStack, run_id: str) -> Any:
-        import wandb
-
-        project, entity = self.args.wandb_project_name, self.args.wandb_entity
-        try:
-            run = wandb.init(entity, project, id=run_id, name=self.dir.name, resume="allow")
-        except wandb.Error as error:
-            raise BadInput(f"--track needs `wandb login` or WANDB_MODE=offline: {error}") from error
-        run.config.update(vars(self.args), allow_val_change=True)
-        run.define_metric("*", step_metric="global_step")
-        return stack.enter_context(run)
-
-    def read(self, item: str, how: Any) -> Any:
-        return self.checkpoints.restore(None, args=ocp.args.Composite(**{item: how}))[item]
-
-    def restore(self, init: Callable[[], Any]) -> Any:
-        """The newest checkpoint's training state, or else `init()`."""
-        here = jax.device_put(0, jax.devices()[0]).sharding
-        if not self.checkpoints.latest_step():
-            return jax.jit(init, out_shardings=here)()
-        shapes = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        return self.read("state", ocp.args.StandardRestore(shapes))
-
-    def advance(self, steps: int, timed: bool = True) -> None:
-        """Count steps and work out what is due. The first call, which compiled, is never timed."""
-        now = time.perf_counter()
-        if timed and self.clock:
-            self.progress["timed_steps"] += steps
-            self.progress["timed_seconds"] += now - self.clock
-        self.step, self.clock = self.step + steps, now
-        self.progress["wall_seconds"] = now - self.started
-        self.bar.update(steps)
-
-        def due(interval: int) -> bool:
-            return self.step >= self.total or (interval > 0 and self.step % interval < steps)
-
-        self.save_due = due(self.args.checkpoint_interval) or self.signal != 0
-        self.log_due = due(self.args.log_interval) or self.save_due
-        self.eval_due = due(0 if self.signal else self.args.eval_interval)  # a signal saves at once
-
-    @property
-    def sps(self) -> float:
-        return self.progress["timed_steps"] / (self.progress["timed_seconds"] or math.inf)
 
     def write(self, step: int, **content: Any) -> None:
         self.events.write_event(Event(wall_time=time.time(), step=step, **content))
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
+    def add(self, step: int, scalars: dict[str, Any]) -> None:
         require_finite(scalars)
         for tag, value in scalars.items():
             self.write(step, summary=summary.scalar(tag, float(value)))
-        if self.wandb:
-            self.wandb.log(scalars | {"global_step": step})
-
-    def log_episode(self, step: int, total: float, length: int) -> None:
-        self.log(step, {"charts/episodic_return": total, "charts/episodic_length": length})
-        self.bar.set_postfix_str(f"return {total:.1f}", refresh=False)
-
-    def log_progress(self, scalars: dict[str, float]) -> None:
-        speed = {"charts/SPS": self.sps} if self.sps else {}
-        self.log(self.step, scalars | speed | {"charts/seconds": self.progress["wall_seconds"]})
         self.events.flush()
+        with suppress(Exception):
+            self.wandb and self.wandb.log(scalars | {"global_step": step})
 
-    def films(self) -> list[Path]:
-        count = self.args.eval_episodes if self.step >= self.total else 1
-        return film_paths(self.args, self.dir, f"step-{self.step}")[:count]
+    def close(self, kind: Any, error: Any, trace: Any) -> None:
+        with suppress(Exception):  # a signal's SystemExit is no failure
+            self.wandb and self.wandb.finish(exit_code=int(isinstance(error, Exception)))
+        self.events.close()
 
-    def log_evaluation(self, returns: list[float]) -> None:
-        self.progress["eval_returns"] = returns
-        if returns:
-            self.log(self.step, {"eval/episodic_return": float(np.mean(returns))})
-            self.bar.write(f"step {self.step}: {describe(returns)}")
-        self.clock = time.perf_counter()
 
-    def save(self, state: Any, policy: Params) -> None:
-        """Write a checkpoint, and exit if a signal asked for that."""
-        floats = [x for x in jax.tree.leaves(state) if x.dtype == np.float32]
-        require_finite(
-            {"the training state": [(np.min(x), np.max(x)) for x in map(np.asarray, floats)]}
-        )
-        self.events.flush()
-        self.progress["wall_seconds"] = time.perf_counter() - self.started
-        items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
-            policy=ocp.args.StandardSave(jax.device_get(policy)),  # NumPy opens on any device
-            progress=ocp.args.JsonSave(self.progress),
-        )
-        self.checkpoints.save(self.step, args=items)
-        self.clock = time.perf_counter()
-        if self.signal and self.step < self.total:
-            self.bar.write(f"Saved step {self.step}. Resume by adding --run-dir {self.dir}")
+class Clock:
+    """The seconds of a run over all its resumes, and the rate of its steady training."""
+
+    def __init__(self, saved: dict) -> None:
+        self.totals, self.last = defaultdict(float, saved), time.perf_counter()
+
+    def tick(self, timed_steps: int = 0) -> None:
+        """Count the time since the last tick, as training's if it took `timed_steps`."""
+        seconds, self.last = time.perf_counter() - self.last, time.perf_counter()
+        self.seconds = self.totals["wall_seconds"] = self.totals["wall_seconds"] + seconds
+        self.totals["timed_steps"] += timed_steps
+        self.totals["timed_seconds"] += seconds if timed_steps else 0
+        self.sps = self.totals["timed_steps"] / (self.totals["timed_seconds"] or math.inf)
+
+
+class AlreadyFinished(Exception):
+    """Leaves `train` quietly."""
+
+
+class Run:
+    """What `train` calls: `restore` once, and then `record` until it is `done`."""
+
+    def __init__(self, args: Args, task: dict, stack: ExitStack) -> None:
+        self.play = args.eval_episodes and stack.enter_context(open_evaluation(args, task))
+        self.args, self.stack, self.folder = args, stack, Folder(args, task, stack)
+        self.checkpoints = Checkpoints(self.folder.path)
+        self.step = self.saved_step = self.signal = 0
+        self.done = self.learning = self.saving = False
+        self.sums: Metrics = {}  # since the last log
+
+    def restore(self, init: Callable[[], Any]) -> Any:
+        """The newest checkpoint's state, or else `init()`. Nothing changes unless that works."""
+        folder, stack, here = self.folder, self.stack, jax.device_put(0, jax.devices()[0]).sharding
+        like = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
+        self.items = {"state": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+        if folder.result:
+            raise AlreadyFinished(f"This run is already finished: see {folder.result}")
+        require_memory(self.args, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like)))
+        folder.hold(stack)
+        if folder.reached:
+            step, saved = self.checkpoints.newest(**self.items)
+        else:
+            step, saved = 0, {"state": jax.jit(init, out_shardings=here)()}
+        self.state, self.clock = saved["state"], Clock(saved.get("progress", {}))
+        self.step, self.saved_step, self.done = step, step, step >= folder.total
+        self.logs = Logs(self.args, folder, step, stack)
+        folder.begin(step)
+        self.bar = stack.enter_context(tqdm(initial=step, total=folder.total, disable=None))
+        for number in [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]:
+            if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # nohup
+                stack.callback(signal.signal, number, signal.signal(number, self.hear))
+        return self.state
+
+    def record(self, steps: int, state: Any, sums: Metrics, ended: Any = None) -> None:
+        """`ended` has an episode's "return" and "length" at each step that ended one, or else 0."""
+        self.state, self.step, args = state, self.step + steps, self.args
+        sums = jax.block_until_ready(sums)
+        self.sums = add_up(self.sums, sums) if self.sums else sums
+        self.clock.tick(steps if self.learning else 0)  # not the warm-up, nor what compiled
+        self.learning = self.learning or float(sums["updates"]) > 0
+        self.done = self.step >= self.folder.total
+        self.bar.update(steps)
+        for i in np.flatnonzero(ended["length"] if ended else 0).tolist():
+            episode = {f"charts/episodic_{k}": ended[k].flat[i] for k in ("return", "length")}
+            self.logs.add(self.step - steps + i + 1, episode)
+
+        save_due = self.step % args.checkpoint_interval < steps or self.done or self.signal
+        if save_due or self.step % args.log_interval < steps:
+            totals = {tag: float(total) for tag, total in self.sums.items()}
+            updates, charts = totals.pop("updates"), {"charts/seconds": self.clock.seconds}
+            charts |= {"charts/SPS": self.clock.sps} if self.clock.sps else {}
+            means = {tag: total / updates for tag, total in totals.items() if updates}
+            self.logs.add(self.step, means | charts)
+            self.sums = {}
+        if save_due:
+            self.save()
+        if self.signal and not self.done:
+            sys.exit(128 + self.signal)
+        if args.eval_interval and self.step % args.eval_interval < steps and not self.done:
+            self.evaluate(videos=1)
+
+    def can_save(self) -> bool:
+        """False during a save, and while a jitted call has been given the state's memory."""
+        return not self.saving and not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+
+    def hear(self, number: int, _: Any) -> None:
+        """A signal is obeyed at the next `record`. A second one, at once: the env may hang."""
+        again, self.signal = self.signal, self.signal or number
+        if again and self.can_save():
             sys.exit(128 + self.signal)
 
-    def finish(self) -> None:
-        if self.finished:
-            print(f"{self.dir} is already finished")
-            return
-        returns = self.progress["eval_returns"]
-        result = {"steps": self.step, "eval_returns": returns}
-        result["eval_return_mean"] = float(np.mean(returns)) if returns else None
-        result |= {"sps": self.sps or None, "wall_seconds": self.progress["wall_seconds"]}
-        write_json(self.dir / "result.json", result)
+    def save(self) -> None:
+        if self.step > self.saved_step and self.can_save():
+            require_finite(self.sums)
+            self.saving = True
+            self.checkpoints.save(self.step, self.state, self.clock.totals)
+            self.checkpoints.prune(self.args.keep_checkpoints, self.folder.finished_at, self.step)
+            self.saved_step, self.saving = self.step, False
+            self.clock.tick()
+
+    def evaluate(self, videos: int) -> list[float]:
+        name = self.folder.path / "videos" / f"step-{self.step}"
+        scores = self.play and evaluate(self.args, self.play, self.state.policy, name, videos) or {}
+        self.logs.add(self.step, {f"eval/{tag}": np.mean(x) for tag, x in scores.items()})
+        self.clock.tick()
+        return scores.get("episodic_return", [])
 
 
-def describe(returns: list[float]) -> str:
-    return f"return {np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
-
-
-def eval_only_args(run_dir: str) -> Args:
-    """The command line again, with the saved run's flags as its defaults."""
-    saved, _ = read_config(run_dir)
-    episodes = saved.eval_episodes or Args.eval_episodes
-    saved = dataclasses.replace(saved, eval_episodes=episodes, capture_video=False, track=False)
-    args = tyro.cli(Args, default=saved)
-    check_run_args(args)
-    require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
-    return args
-
-
-def evaluate_saved(args: Args, run_dir: str, films: list[Path]) -> list[float]:
-    saved, config = read_config(run_dir)
-    network = {name: vars(saved)[name] for name in ("observe", "memory_size", "hidden_sizes")}
-    args = dataclasses.replace(args, **network)
-    env_id = args.env_id if args.env_id != saved.env_id else args.eval_env_id or args.env_id
+@contextmanager
+def open_run(args: Args, task: dict) -> Iterator[Run]:
+    """Whatever ends the block, the newest good state is saved. A resume needs the same `task`."""
     with ExitStack() as stack:
-        evaluate = open_evaluation(args, stack, env_id, load_spaces(config))
-        return evaluate(read_policy(run_dir), films)
+        run = Run(args, task, stack)
+        try:
+            yield run
+            returns = run.evaluate(videos=args.eval_episodes)
+        except AlreadyFinished as notice:
+            return print(notice)
+        except BaseException as error:
+            with suppress(FloatingPointError):
+                run.save()
+            if run.saved_step and not isinstance(error, BadInput):
+                way_on = f"Resume by adding --run-dir {shlex.quote(str(run.folder.path))}"
+                tqdm.write(f"Saved step {run.saved_step}. {way_on}", sys.stderr)
+            if run.signal and not run.saving:  # it may have ended the env's own process too
+                sys.exit(128 + run.signal)
+            raise
+        result = {"steps": run.step, "eval_returns": returns}
+        result["eval_return_mean"] = np.mean(returns) if returns else None
+        result |= {"sps": run.clock.sps or None, "wall_seconds": run.clock.seconds}
+        write_whole(run.folder.path / "result.json", json.dumps(result, indent=2))
+
+
+def steps_until_due(run: Run, most: int) -> int:
+    """How far one call to the device may go. The first, which compiles, takes one step."""
+    stops = run.args.log_interval, run.args.eval_interval, run.args.checkpoint_interval
+    gaps = [stop - run.step % stop for stop in (*stops, most, run.folder.total) if stop]
+    return min(gaps) if run.step else 1
+
+
+def evaluate(args: Args, play: Any, policy: Params, name: Path, videos: int) -> dict:
+    """Each episode's scores. With --capture-video, the first `videos` episodes are filmed."""
+    files = {i: Path(f"{name}-episode-{i}.mp4") for i in range(videos) if args.capture_video}
+    episodes = {1_000_000 * args.seed + i: files.get(i) for i in range(args.eval_episodes)}
+    returns = (scores := play(policy, episodes))["episodic_return"]
+    spread = f"{np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
+    tqdm.write(f"{name.name.replace('-', ' ')}: return {spread}")
+    return scores
+
+
+def evaluate_saved(run_dir: str) -> None:
+    """--eval-only, which reads the command line again with the run's flags as its defaults."""
+    saved, config = read_config(run_dir)
+    episodes = saved.eval_episodes or Args.eval_episodes
+    args = parse(dataclasses.replace(saved, eval_episodes=episodes, capture_video=False))
+    for name, value in vars(args).items():
+        usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
+        require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
+    kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
+    with open_evaluation(args, config) as play:
+        policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")
+        print("returns:", evaluate(args, play, policy, path, args.eval_episodes)["episodic_return"])
+
+
+def parse(defaults: Args) -> Args:
+    def whole(words: list[str]) -> int:  # 1e6 too
+        return int(str(float(words[0])).removesuffix(".0"))
+
+    spec = PrimitiveConstructorSpec(1, "INT", whole, lambda x: type(x) is int, lambda x: [str(x)])
+    (registry := ConstructorRegistry()).primitive_rule(lambda it: spec if it.type is int else None)
+    return tyro.cli(Args, default=defaults, registry=registry)
 
 
 def main() -> None:
-    args = tyro.cli(Args)
+    args = parse(Args())
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores use the -v4 envs
     warnings.filterwarnings("ignore", "os.fork")  # starting ffmpeg is safe: it execs at once
     try:
         if args.eval_only:
-            require(folder := args.run_dir or "", "--eval-only needs --run-dir")
-            args = eval_only_args(folder)
-            returns = evaluate_saved(args, folder, film_paths(args, folder, f"seed-{args.seed}"))
-            print(f"returns: {returns}\n{describe(returns)}")
-        else:
-            train(args)
+            require(args.run_dir, "--eval-only needs --run-dir")
+            return evaluate_saved(str(args.run_dir))
+        check_flags(args)
+        train(args)
     except (BadInput, FloatingPointError) as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)

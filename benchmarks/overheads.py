@@ -38,8 +38,8 @@ SHORT_RUNS: dict[str, dict[str, Any]] = {
     "ppo_atari_jax": {"total_timesteps": 2048},
 }
 INTERVALS = {
-    "log_progress": "log_interval",
-    "log_evaluation": "eval_interval",
+    "add": "log_interval",
+    "evaluate": "eval_interval",
     "save": "checkpoint_interval",
 }
 
@@ -74,21 +74,21 @@ def start_up() -> Iterator[Row]:
 
 
 def chore_seconds(module: Any, args: Any) -> dict[str, list[float]]:
-    """Train, and give each chore the time since the one before it, or since training's step."""
-    spent, last = defaultdict(list), [0.0]
+    """Train, and time each log, evaluation and save. Episodes are logged apart from the losses."""
+    spent = defaultdict(list)
 
-    def timed(name: str, method: Callable) -> Callable:
-        def wrapper(*inputs: Any, **named: Any) -> None:
-            start = time.perf_counter() if name == "log_episode" else last[0]
-            method(*inputs, **named)
-            last[0] = time.perf_counter()
-            spent[name].append(last[0] - start)
+    def timed(owner: Any, name: str) -> Any:
+        method = getattr(owner, name)
 
-        return wrapper
+        def wrapper(*inputs: Any, **named: Any) -> Any:
+            start, output = time.perf_counter(), method(*inputs, **named)
+            is_episode = name == "add" and "charts/seconds" not in inputs[-1]
+            spent["episode" if is_episode else name].append(time.perf_counter() - start)
+            return output
 
-    names = "advance", "log_episode", *INTERVALS
-    methods: dict = {name: timed(name, getattr(module.Run, name)) for name in names}
-    with mock.patch.multiple(module.Run, **methods):
+        return mock.patch.object(owner, name, wrapper)
+
+    with timed(module.Logs, "add"), timed(module.Run, "evaluate"), timed(module.Run, "save"):
         module.train(args)
     return spent
 
@@ -112,7 +112,7 @@ def chores() -> Iterator[Row]:
             at_length(spent[chore], total, getattr(module.Args, interval))
             for chore, interval in INTERVALS.items()
         )
-        logs += sum(spent["log_episode"]) * total / steps
+        logs += sum(spent["episode"]) * total / steps
         rate = json.loads(Path("chores", script, "result.json").read_text())["sps"]
         parts = f"logs {logs:.1f}, evaluations {evaluations:.1f}, checkpoints {checkpoints:.1f}"
         taken = logs + evaluations + checkpoints
@@ -134,27 +134,27 @@ def policy() -> Iterator[Row]:
     call, step = partial(act, obs), partial(env.step, action)
     call_time, layers_time, step_time = (seconds(job, 10_000) for job in (call, layers, step))
     yield Row("a call of load_policy's policy", call_time, "its layers in NumPy", layers_time)
-    evaluation = seconds(partial(sac_jax.evaluate, args, env, act, films=[]))
+    evaluation = seconds(partial(sac_jax.play, env, act, seed=0, video=None), calls=10) * 10
     yield Row("an evaluation", evaluation, "its 10,000 steps of the env", 10_000 * step_time)
 
 
 def checkpoint(env_id: str) -> Iterator[Row]:
     args, rng = sac_jax.Args(env_id=env_id, run_dir=f"full/{env_id}"), np.random.default_rng(0)
-    with ExitStack() as stack:
-        init = partial(sac_jax.init_state, args, sac_jax.Envs(args, stack).blank)
-        run = sac_jax.Run(args, stack, "total_timesteps", facts={})
+    with sac_jax.open_envs(args) as (_, spaces), ExitStack() as stack:
+        run = sac_jax.Run(args, spaces.task, stack)
         state = jax.tree.map(
             lambda x: jax.device_put(rng.random(x.shape, "f")) if x.dtype == "f" else x,
-            run.restore(init),
+            run.restore(partial(sac_jax.init_state, args, *spaces.sizes)),
         )
-        run.advance(1)
-        save = seconds(partial(run.save, state, policy=state.agent.actor.params))
+        run.state = None
+        save = seconds(partial(run.checkpoints.save, 1, state, progress={}))
         with open("raw", "wb") as file:
             columns = [np.asarray(x).data for x in jax.tree.leaves(state.buffer.data)]
             write = seconds(partial(file.writelines, columns))
             write += seconds(partial(os.fsync, file.fileno()))
         del state, columns
-        resume, read = seconds(partial(run.restore, init)), seconds(Path("raw").read_bytes)
+        resume = seconds(partial(run.checkpoints.newest, **run.items))
+        read = seconds(Path("raw").read_bytes)
     yield Row(f"saving a full buffer, {env_id}", save, "writing its bytes", write)
     yield Row("resuming it", resume, "reading its bytes", read)
 
@@ -167,17 +167,18 @@ def buffer() -> Iterator[Row]:
 
 def report() -> Iterator[Row]:
     """100 runs, each with as many logged points as a default SAC run of 1,000,000 steps."""
-    tags = [f"losses/loss_{i}" for i in range(9)] + ["charts/learning_rate"]
+    tags = [f"losses/loss_{i}" for i in range(9)] + ["charts/learning_rate", "charts/SPS"]
+    tags += ["charts/seconds", "charts/episodic_return", "charts/episodic_length"]
     args = sac_jax.Args(run_dir="one")
     with ExitStack() as stack:
-        run = sac_jax.Run(args, stack, "total_timesteps", facts={})
-        while run.step < run.total:
-            run.advance(args.log_interval)
-            run.log_episode(run.step, run.step / 100, 1000)
-            run.log_progress(dict.fromkeys(tags, 1.0))
-            if run.eval_due:
-                run.log_evaluation([run.step / 100])
-        run.finish()
+        folder = sac_jax.Folder(args, {}, stack)
+        folder.hold(stack)
+        logs = sac_jax.Logs(args, folder, 0, stack)
+        folder.begin(0)
+        for step in range(args.log_interval, folder.total + 1, args.log_interval):
+            evaluation = [] if step % args.eval_interval else ["eval/episodic_return"]
+            logs.add(step, dict.fromkeys(tags + evaluation, step / 100))
+    Path("one/result.json").write_text("{}")
     config = json.loads(Path("one/config.json").read_text())
     for seed in range(100):
         config["args"] |= {"seed": seed, "exp_name": f"variant-{seed % 10}"}

@@ -32,7 +32,7 @@ run_task() {
     echo "skipped  $name$note"
   elif [[ $note && -e $stamp ]] && ! grep -qF "$(printf ' %q ' "$script")" "$stamp"; then
     fail "$name" "another script of this name trained here"
-  elif [[ $needed && ! -e $needed ]]; then
+  elif [[ $needed && ! (-e $needed && -e ${needed%.npz}/result.json) ]]; then # or only in part
     fail "$name" "its dataset was not collected: $needed"
   else
     [[ ! -e ${*: -1}/result.json ]] || note+=" (it had finished, and goes on only to a larger total)"

@@ -1,5 +1,6 @@
 """Atari with the standard preprocessing, on ale-py's vector env."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -83,6 +84,16 @@ class Atari(gym.vector.VectorWrapper):
         info |= {"game_over": game_over, "score": self.score + reward, "length": self.length + 1}
         self.score, self.length = info["score"] * ~game_over, info["length"] * ~game_over
         return obs, np.sign(reward), terminated, truncated, info
+
+    def play(self, logits: Callable, seed: int, greedy: bool, video: Any = None) -> float:
+        """The score of one game in a single env, with actions drawn by `logits(observation)`."""
+        (obs, info), rng = self.reset(seed=seed), np.random.default_rng([seed, 0, 2])
+        while not info.get("game_over"):
+            if video is not None:
+                video.append_data(self.render())
+            noise = 0 if greedy else rng.gumbel(size=len(self.actions))  # the Gumbel-max trick
+            obs, *_, info = self.step([np.argmax(logits(obs[0]) + noise)])
+        return float(info["score"][0])
 
     def render(self) -> Any:
         """The first env's screen, (210, 160, 3). Needs `film=True`."""

@@ -1,6 +1,8 @@
 """One interface to envs written in JAX: Gymnasium's functional ones, and gymnax's."""
 
 import importlib
+import os
+import sys
 from functools import partial
 from typing import Any, Protocol
 
@@ -103,6 +105,8 @@ def to_gymnasium(space: Any) -> gym.Space:
 def find_gymnax(env_id: str) -> Any:
     """The env that gymnax:Name-v0 or module:Class names, or None for a Gymnasium id."""
     module_name, _, name = env_id.rpartition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     module: Any = module_name and importlib.import_module(module_name)
     if module_name == "gymnax":
         return module.make(name)[0]

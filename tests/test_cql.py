@@ -2,6 +2,7 @@
 
 import functools
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import jax
@@ -47,14 +48,24 @@ def start():
     )
 
 
+KEY = jax.random.key(3)
+
+
+def noise_of(args):
+    """What `update` draws from KEY."""
+    backup, proposals, _, actor = jax.random.split(KEY, 4)
+    uniform, current, following = jax.random.split(proposals, 3)
+    return SimpleNamespace(
+        backup=jax.random.normal(backup, (N if args.cql_max_target_backup else 1, B, A)),
+        uniform=jax.random.uniform(uniform, (N, B, A), minval=-1),
+        current=jax.random.normal(current, (N, B, A)),
+        next=jax.random.normal(following, (N, B, A)),
+        actor=jax.random.normal(actor, (B, A)),
+    )
+
+
 def step(args, state=None, batch=DATA):
-    """The new state, the metrics and the noise that was used."""
-
-    def draw_and_update(state):
-        _, noise = cql.draw(args, state, jax.device_put(DATA))
-        return *cql.update(args, state, batch, noise), noise
-
-    return jax.jit(draw_and_update)(state or start())
+    return jax.jit(partial(cql.update, args))(state or start(), batch, KEY)
 
 
 def gradient(old, new):
@@ -72,9 +83,9 @@ def gradient(old, new):
     ],
 )
 def test_gap_matches_values_worked_by_hand(changes, gap):
-    args, q = arguments(**changes), jnp.array([[1.5, 1, 2, 3]])
-    ood = cql.ood_value(args, q, jnp.log(jnp.array([0.5, 0.25, 2])))
-    assert cql.conservative_gap(args, ood, q[:, 0]) == approx(gap, abs=1e-5)
+    q_data, q, density = jnp.array([[1.5]]), jnp.array([[[1.0, 2, 3]]]), jnp.array([[0.5, 0.25, 2]])
+    found = cql.conservative_gap(arguments(**changes), q_data, q, jnp.log(density))
+    assert found == approx(gap, abs=1e-5)
 
 
 def test_max_backup_takes_the_best_action_by_min_q_with_its_own_log_prob():
@@ -176,8 +187,7 @@ def test_update_matches_a_plain_transcription_of_the_formulas(changes):
     args, old = arguments(**changes), start()
     if not args.autotune:
         old = old.replace(temperature=old.temperature.replace(params={"log_alpha": 0.0}))
-    new, metrics, noise = step(args, old)
-    assert len(noise.backup) == (N if args.cql_max_target_backup else 1)
+    new, metrics = step(args, old)
     parts = ("losses/qf{}_loss", "cql/qf{}_penalty")
     logged = {
         "critics": sum(metrics.get(tag.format(i), 0) for tag in parts for i in (1, 2)),
@@ -185,7 +195,7 @@ def test_update_matches_a_plain_transcription_of_the_formulas(changes):
         "temperature": metrics.get("losses/alpha_loss", 0),
         "lagrange": metrics.get("cql/alpha_prime_loss", 0),
     }
-    for name, loss in plain_losses(args, old, noise).items():
+    for name, loss in plain_losses(args, old, noise_of(args)).items():
         value, grads = jax.jit(jax.value_and_grad(loss))(getattr(old, name).params)
         assert logged[name] == approx(float(value), rel=1e-4), name
         assert_close(gradient(getattr(old, name), getattr(new, name)), grads)
@@ -197,31 +207,48 @@ def test_update_matches_a_plain_transcription_of_the_formulas(changes):
     "changes", [{}, {"cql_importance_sample": False, "cql_temp": 0.5, "cql_clip_diff_max": 1.0}]
 )
 def test_the_mean_of_sampled_gradients_is_the_exact_one_and_logged_values_are_exact(changes):
-    exact, exact_metrics, noise = step(arguments(**changes))
-    args = arguments(cql_gradient_samples=2, **changes)
+    args, state = arguments(**changes), start()
+    policy = state.actor.apply_fn(state.actor.params, OBS)
+    batch = cql.CriticBatch(OBS, ACTION, DATA.reward, cql.propose(args, policy, policy, KEY), None)
 
-    def sampled(offset):
-        new, metrics = cql.update(args, start(), DATA, noise.replace(offset=offset))
-        return gradient(start().critics, new.critics), metrics
+    def gradients(args, offset):
+        return cql.critic_gradient(args, state.critics, 1.0, batch.replace(offset=offset))
 
     offsets = np.random.default_rng(0).random((4000, B, 2), np.float32)
+    exact, exact_metrics = jax.jit(partial(gradients, args))(offsets[0])
+    sampled = partial(gradients, arguments(cql_gradient_samples=2, **changes))
     grads, metrics = jax.jit(jax.vmap(sampled))(offsets)
-    expected = gradient(start().critics, exact.critics)
-    assert_close(jax.tree.map(lambda x: x.mean(0), grads), expected, atol=0.02)
+    assert_close(jax.tree.map(lambda x: x.mean(0), grads), exact, atol=0.02)
     assert max(x.std(0).max() for x in jax.tree.leaves(grads)) > 0.1
     assert_close(jax.tree.map(lambda x: x[0], metrics), exact_metrics)
 
 
+def test_the_sampled_gradient_is_unbiased_for_a_loss_that_pushes_both_ways():
+    actions = jnp.array([[[1.0], [2.0], [3.0], [4.0]]])  # Q is w times the action
+
+    def estimate(w, offset):
+        def loss(q):
+            return (q * jnp.array([1.0, 2, -1, 1])).sum(), None
+
+        return cql.with_sampled_gradient(
+            loss, lambda a: w * a[..., 0].reshape(1, 1, -1), actions, offset, 1
+        )[0]
+
+    grads = [jax.grad(estimate)(1.0, jnp.full((1, 1), u)) for u in (0.1, 0.3, 0.6, 0.9)]
+    assert grads == [9, 9, -11, 17]  # their mean is 1 + 4 - 3 + 4
+
+
 def test_stratified_choice_takes_one_index_from_each_part():
-    logits = jnp.log(jnp.array([0, 0.5, 0.25, 0.25]))
-    picks = [cql.stratified_choice(logits, jnp.array(u), 2).tolist() for u in (0.0, 0.4, 0.99)]
+    weights = jnp.array([0.0, 2, 1, 1])
+    picks = [cql.stratified_choice(weights, jnp.array(u), 2).tolist() for u in (0.0, 0.4, 0.99)]
     assert picks == [[1, 2], [1, 2], [1, 3]]
 
 
-@pytest.mark.parametrize("rows", [64, 50, 7])
-def test_a_mean_over_pieces_is_the_mean_over_all_rows(rows):
-    x = jnp.arange(rows, dtype=float) ** 2
-    assert cql.mean_over_pieces(jnp.mean, x, 4) == approx(float(x.mean()))
+def test_pieces_give_the_update_of_the_whole_batch(monkeypatch):
+    args = arguments(cql_lagrange=True)
+    whole = step(args)
+    monkeypatch.setattr(cql, "piece_size", lambda rows, best: 2)
+    assert_close(jax.jit(lambda: cql.update(args, start(), DATA, KEY))(), whole)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(256, 32), (100, 25), (8, 8), (1031, 1031), (74, 37)])
@@ -230,12 +257,18 @@ def test_a_piece_divides_the_batch_and_is_never_tiny(rows, size):
 
 
 def test_uniform_proposals_cover_both_signs_and_each_update_draws_afresh():
-    args = arguments(cql_n_actions=100)
-    _, noise = cql.draw(args, start(), DATA)
-    assert (noise.uniform.min(), noise.uniform.max()) == approx((-1, 1), abs=0.02)
-    _, later = cql.draw(args, start().replace(actor=start().actor.replace(step=1)), DATA)
-    assert (later.current != noise.current).all()
-    assert (noise.next != noise.current).all()
+    policy = start().actor.apply_fn(start().actor.params, OBS)
+    kinds = cql.propose(arguments(cql_n_actions=100), policy, policy, KEY)
+    uniform = kinds["uniform"]
+    assert (uniform.action.min(), uniform.action.max()) == approx((-1, 1), abs=0.02)
+    assert np.asarray(uniform.log_density) == approx(-A * np.log(2))
+    assert (kinds["next"].action != kinds["current"].action).all()
+
+    def entropy(number):
+        state = start().replace(actor=start().actor.replace(step=jnp.int32(number)))
+        return cql.learn(arguments(), jax.tree.map(jnp.copy, state), DATA, 1)[1]["losses/entropy"]
+
+    assert entropy(0) == entropy(0) != entropy(1)
 
 
 def test_cloning_is_finite_at_the_bounds_and_ends_on_time():
@@ -259,7 +292,7 @@ def test_adam_rates_and_critic_sizes_are_as_given():
     changes = {"optimizer": "adam", "policy_lr": 0.01, "q_lr": 0.1, "critic_hidden_sizes": (4, 5)}
     args = arguments(cql_lagrange=True, **changes)
     old = jax.jit(partial(cql.init_state, args, 3, A))()
-    new, metrics, _ = step(args, old)
+    new, metrics = step(args, old)
     for name, rate in {"actor": 0.01, "temperature": 0.01, "critics": 0.1, "lagrange": 0.1}.items():
         moves = jax.tree.leaves(gradient(getattr(old, name), getattr(new, name)))
         assert max(np.abs(x).max() for x in moves) == approx(rate, rel=1e-3)
@@ -294,7 +327,7 @@ def test_a_killed_run_ends_bit_for_bit_like_one_that_was_not(capsys):
         ("--cql-temp 0", "--cql-temp"),
         ("--cql-gradient-samples -1", "--cql-gradient-samples"),
         ("--cql-clip-diff-min 2 --cql-clip-diff-max 1", "below"),
-        ("--cql-lagrange --no-use-cql", "excludes"),
+        ("--cql-lagrange --no-use-cql", "needs --use-cql"),
         ("--cql-target-action-gap 0.8", "--cql-target-action-gap needs --cql-lagrange"),
         ("--no-autotune --target-entropy -2", "--target-entropy needs --autotune"),
         ("--reward-scale nan", "--reward-scale"),

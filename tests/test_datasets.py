@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import gymnasium as gym
@@ -41,8 +40,11 @@ def write(name="data.npz", **changes):
 
 def load(name, **changes):
     args = cql.Args(**{"dataset": str(name), "normalize_obs": False} | changes)
-    with ExitStack() as stack:
-        return cql.load_dataset(args, stack, ["rewards", "next_observations"])[2]
+    return cql.load_dataset(args, ["rewards", "next_observations"])[1]
+
+
+def in_env_units(data):
+    return cql.Spaces.from_task(data.task).to_env(data.action)
 
 
 def pairs(name, **changes):
@@ -73,7 +75,14 @@ FORMS = {
     "float16": {key: np.float16(CLEAN[key]) for key in ("observations", "actions", "rewards")},
     "float64": {key: np.float64(CLEAN[key]) for key in ("observations", "actions", "rewards")},
     "fortran-order": {"observations": np.asfortranarray(CLEAN["observations"])},
-    "d3rlpy": {"timeouts": None, "episode_terminals": ROW % 3 == 2, "discrete_action": False},
+    "d3rlpy": {"timeouts": None, "episode_terminals": ROW % 3 == 2, "discrete_action": False}
+    | {"version": "1.0"},
+    "gymnasium": {
+        "terminals": None,
+        "terminations": ROW == 2,
+        "timeouts": None,
+        "truncated": ROW == 5,
+    },
     "terminal-wins": {"timeouts": ROW % 3 == 2},
     "other-keys": {"infos": np.array([{"never": "unpickled"}]), "qpos": np.zeros(4)},
 }
@@ -88,7 +97,7 @@ def test_a_file_with_no_end_flags_is_cut_at_the_envs_time_limit(capsys):
     name = write(terminals=np.zeros(9), timeouts=None)
     data = load(name, env_id="Pendulum-v1", env_kwargs='{"max_episode_steps": 4}')
     assert np.flatnonzero(data.last).tolist() == [3, 7, 8]
-    assert "no end flags" in capsys.readouterr().out
+    assert "cut at the env's: 4 steps" in capsys.readouterr().out
 
 
 def test_actions_outside_the_envs_bounds_are_clipped_and_counted(capsys):
@@ -101,7 +110,7 @@ def test_without_an_env_the_bounds_are_the_datas_own_and_a_constant_action_stays
     actions = np.float32([ROW + 10, np.full(9, 3)]).T
     data = load(write(actions=actions))
     assert data.action[[0, 8]].tolist() == [[-1, 0], [1, 0]]
-    assert (data.spaces.to_env(data.action) == actions).all()
+    assert (in_env_units(data) == actions).all()
 
 
 def test_observations_are_standardised_and_a_constant_column_stays_finite():
@@ -120,7 +129,9 @@ def test_rewards_are_scaled_and_then_shifted():
     ("changes", "cause"),
     [
         ({"rewards": None}, "has no rewards"),
-        ({"terminals": None}, "has no terminals"),
+        ({"discrete_action": False}, "one row late"),
+        ({"actions": np.degrees(CLEAN["actions"])}, "check its units"),
+        ({"actions": CLEAN["actions"] / 2 + 4}, "check its units"),
         ({"rewards": np.zeros(8)}, "rewards has 8 rows, observations 9"),
         ({"rewards": np.zeros((9, 2))}, "rewards is 2 wide"),
         ({"next_observations": np.zeros((9, 2))}, "next_observations is 2 wide"),
@@ -197,7 +208,7 @@ def test_minari_by_id_or_folder_gives_what_was_played(reach):
     flatten = gym.wrappers.FlattenObservation(gym.make("Reach-v0")).observation
     assert data.obs == approx(np.array([flatten(obs) for obs, _, _ in played]))
     assert data.next_obs == approx(np.array([flatten(obs) for _, _, obs in played]))
-    assert data.spaces.to_env(data.action) == approx(np.array([a for _, a, _ in played]), abs=1e-5)
+    assert in_env_units(data) == approx(np.array([a for _, a, _ in played]), abs=1e-5)
     assert np.flatnonzero(data.last).tolist() == [3, 7, 11]
     assert identical(pairs(folder), pairs("toy/reach-v0"))
     assert identical(pairs(folder / "data"), pairs("toy/reach-v0"))

@@ -1,7 +1,6 @@
 """The CSV files of scores and preferences."""
 
 import re
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +104,7 @@ def test_bad_preferences_are_refused_with_their_line(row, cause):
 
 
 def test_the_sample_files_describe_the_bundled_dataset():
-    with ExitStack() as stack:
-        dataset = rank.load_dataset(rank.Args(), stack, ["rewards"])[2]
+    dataset = rank.load_dataset(rank.Args(), ["rewards"])[1]
     episodes = rank.episodes_of(dataset.last)
     rated = rank.read_scores(ROOT / "examples/pendulum_scores_synthetic.csv", episodes)
     assert rated == pytest.approx(np.add.reduceat(dataset.reward, episodes.start), abs=0.06)

@@ -1,7 +1,5 @@
 """The envs of the compiled loop, and the tasks that need memory."""
 
-from contextlib import ExitStack
-
 import gymnasium as gym
 import jax
 import numpy as np
@@ -15,12 +13,16 @@ TASKS = "common.memory_tasks:"
 
 
 def open_envs(env_id, num_envs=2, **changes):
-    return rnn.open_envs(rnn.Args(env_id=env_id, num_envs=num_envs, **changes), ExitStack())[0]
+    with rnn.open_envs(rnn.Args(env_id=env_id, num_envs=num_envs, **changes)) as (envs, _):
+        return envs
 
 
 def roll_out(envs, actions, seeds=(1, 2)):
     state, obs = envs.reset(np.array(seeds))
-    return obs, jax.device_get(jax.lax.scan(envs.step, state, np.float32(actions)[..., None])[1])
+    actions = np.float32(actions)[..., None]
+    if isinstance(envs, HostEnvs):
+        return obs, jax.tree.map(lambda *rows: np.stack(rows), *map(envs.step, actions))
+    return obs, jax.device_get(jax.lax.scan(envs.step, state, actions)[1])
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,8 @@ def test_every_kind_of_env_ends_episodes_the_same_way(name, kind):
     assert np.array_equal(out.obs[~out.terminated], (before + [1, 0])[~out.terminated])
     assert len(set(before[..., 1].ravel())) == 5  # each episode has a start of its own
     assert (out.reward == 1).all()
+    assert out.ended["length"].T.tolist() == [[0, 0, 0, 4, 0, 0, 0], [0, 2, 0, 0, 0, 4, 0]]
+    assert out.ended["return"][out.done].tolist() == [2, 4, 4]
 
 
 def test_a_step_keeps_the_states_types_so_that_the_loop_compiles_once():

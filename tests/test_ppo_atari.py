@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from unittest import mock
 
+import distrax
 import imageio.v2 as imageio
 import jax
 import jax.numpy as jnp
@@ -35,20 +36,20 @@ def initial_state():
 
 @functools.cache
 def rollout():
-    """Two games of Pong that meet a time limit, with each step's info and what was logged."""
-    envs, log = Atari("PongNoFrameskip-v4", 2, max_num_frames_per_episode=120), mock.Mock(step=1000)
+    """Two games of Pong that meet a time limit, with each step's info and the ends."""
+    envs = Atari("PongNoFrameskip-v4", 2, max_num_frames_per_episode=120)
     obs, _ = envs.reset(seed=0)
     steps, step = [], envs.step
     envs.step = lambda action: steps.append(step(action)) or steps[-1]
-    batch, _ = ppo.collect(
-        ppo.Args(**SMALL), initial_state(), envs, obs, np.random.default_rng(0), log
+    batch, _, games = ppo.collect(
+        ppo.Args(**SMALL), initial_state(), envs, obs, np.random.default_rng(0)
     )
-    return batch, steps, log
+    return batch, steps, games
 
 
 def learn(lr=2.5e-4, seed=0, **changes):
     state = jax.tree.map(jnp.copy, initial_state())
-    return ppo.learn(
+    return ppo.update(
         ppo.Args(**SMALL | changes), state, rollout()[0], lr, np.random.default_rng(seed)
     )
 
@@ -68,51 +69,57 @@ def test_losses_match_values_worked_by_hand():
     ratio, advantage = jnp.array([1.5, 0.5, 1.5, 1.0]), jnp.array([1.0, 1, -1, 2])
     loss, metrics = ppo.policy_loss(jnp.log(ratio), advantage, 0.1)
     assert (loss, metrics["losses/clipfrac"]) == approx((-(1.1 + 0.5 - 1.5 + 2) / 4, 0.75))
-    assert metrics["losses/approx_kl"] == approx((0.5 - np.log(1.125)) / 4)
+    assert metrics["losses/old_approx_kl"] == approx(-np.log(1.125) / 4)
 
     half, one = jnp.log(jnp.full((1, 2), 0.5)), jnp.ones(1)
     batch = ppo.Batch(
         None, jnp.array([1]), half[:, 1], value=0 * one, advantage=3 * one, target=2 * one
     )
     for clip_vloss, value_loss in ((True, 1.9**2 / 2), (False, 0.5)):
-        loss, _ = ppo.total_loss(ppo.Args(clip_vloss=clip_vloss), half, one, batch)
+        loss, _ = ppo.total_loss(
+            ppo.Args(clip_vloss=clip_vloss), distrax.Categorical(half), one, batch
+        )
         assert loss == approx(-3 + 0.5 * value_loss - 0.01 * np.log(2))
+    _, (kl, _) = ppo.total_loss(
+        ppo.Args(), distrax.Categorical(probs=jnp.array([[0.25, 0.75]])), one, batch
+    )
+    assert kl == approx(0.5 - np.log(1.5))
 
 
 def test_actions_are_sampled_with_their_probabilities():
-    actions = ppo.sample(np.log(np.tile([0.1, 0.3, 0.6], (20_000, 1))), np.random.default_rng(0))
-    assert np.bincount(actions) / 20_000 == approx([0.1, 0.3, 0.6], abs=0.01)
+    class Fixed:
+        def apply(self, probs, obs):
+            return distrax.Categorical(probs=jnp.tile(probs, (len(obs), 1))), obs
+
+    probs = np.float32([0.1, 0.3, 0.6])
+    actions, log_prob, _ = ppo.act(ppo.State(probs, None, Fixed()), np.zeros(20_000), 0)
+    assert np.bincount(actions) / 20_000 == approx(probs, abs=0.01)
+    assert_close(log_prob, np.log(probs[actions]))
 
 
 def test_a_time_limit_bootstraps_from_that_games_last_observation():
-    (batch, steps, log), state = rollout(), initial_state()
+    (batch, steps, games), state = rollout(), initial_state()
     ends = [(t, i) for t, step in enumerate(steps) for i in np.flatnonzero(step[3])]
     assert len(ends) >= 2
     for t, i in ends:
-        _, value = ppo.predict(state.network, state.params, steps[t][4]["final_obs"])
-        assert batch.target[2 * t + i] == approx(0.99 * value[i], abs=1e-6)
-    assert [call.args[0] for call in log.log_episode.mock_calls] == [
-        1001 + 2 * t + i for t, i in ends
-    ]
+        *_, value = ppo.act(state, steps[t][4]["final_obs"], 0)
+        assert batch.target[2 * t + i] == approx(0.99 * float(value[i]), abs=1e-6)
+    assert np.flatnonzero(games["length"]).tolist() == [2 * t + i for t, i in ends]
 
 
 def test_the_first_minibatch_has_a_ratio_of_one_and_every_minibatch_is_reported():
-    _, history = learn(update_epochs=2)
-    assert len(history) == 4
-    assert (history[0]["losses/approx_kl"], history[0]["losses/clipfrac"]) == approx(
-        (0, 0), abs=1e-7
-    )
-    assert history[0]["losses/entropy"] == approx(np.log(6), abs=1e-3)
-    assert history[-1]["losses/approx_kl"] > 1e-6
+    _, first = learn(num_minibatches=1)
+    assert (first["losses/approx_kl"], first["losses/clipfrac"]) == approx((0, 0), abs=1e-7)
+    _, sums = learn(update_epochs=2)
+    assert (sums["updates"], sums["losses/entropy"]) == approx((4, 4 * np.log(6)), abs=0.01)
+    assert sums["losses/approx_kl"] > 1e-6
 
 
 @pytest.mark.parametrize("norm_adv", [True, False])
 def test_the_gradient_summed_over_pieces_is_the_whole_minibatchs(norm_adv):
-    args, state, batch = ppo.Args(**SMALL, norm_adv=norm_adv), initial_state(), rollout()[0]
-    rows, total = np.arange(1, 80, 2), ppo.optax.tree.zeros_like(state.params)
-    for piece in ppo.pieces_of(args, batch, rows):  # of 32 rows and of 8
-        total, _ = ppo.add_gradient(args, state, total, piece)
-    whole = jax.tree.map(lambda x: x[rows], batch)
+    changes = {"norm_adv": norm_adv, "num_minibatches": 1, "max_grad_norm": 1e9}
+    args, state, whole = ppo.Args(**SMALL | changes), initial_state(), rollout()[0]
+    first_moment = learn(**changes)[0].opt_state[1][0].mu  # from pieces of 32, 32 and 16 rows
     if norm_adv:
         whole = whole.replace(
             advantage=(whole.advantage - whole.advantage.mean()) / whole.advantage.std(ddof=1)
@@ -121,7 +128,8 @@ def test_the_gradient_summed_over_pieces_is_the_whole_minibatchs(norm_adv):
     def loss(params):
         return ppo.total_loss(args, *state.network.apply(params, whole.obs), whole)[0]
 
-    assert_close(total, jax.jit(jax.grad(loss))(state.params), atol=1e-6)
+    expected = jax.jit(jax.grad(loss))(state.params)
+    assert_close(jax.tree.map(lambda x: 10 * x, first_moment), expected, atol=1e-6)
 
 
 def test_shuffling_follows_the_seed_and_not_numpys_global_state():
@@ -134,7 +142,7 @@ def test_shuffling_follows_the_seed_and_not_numpys_global_state():
 
 def test_the_learning_rate_and_the_kl_target_are_obeyed():
     assert identical(learn(lr=0.0)[0].params, initial_state().params)
-    assert len(learn(update_epochs=2, target_kl=1e-9)[1]) == 2
+    assert learn(update_epochs=2, target_kl=1e-9)[1]["updates"] == 2
 
 
 FLAGS = "--num-envs 2 --num-steps 32 --num-minibatches 2 --update-epochs 1 --eval-episodes 2"
@@ -155,12 +163,12 @@ def test_a_killed_run_keeps_its_place_in_the_schedule_and_logs_whole_games(capsy
 
 
 def test_a_logged_loss_is_the_mean_of_all_minibatches_and_greedy_games_are_load_policys():
-    histories, learn = [], ppo.learn
+    calls, update = [], ppo.update
     flags = f"{FLAGS} --total-timesteps 128 --eval-greedy --capture-video --no-anneal-lr"
-    with mock.patch.object(ppo, "learn", lambda *a: histories.append(learn(*a)) or histories[-1]):
+    with mock.patch.object(ppo, "update", lambda *a: calls.append(update(*a)) or calls[-1]):
         cli(ppo, f"{flags} --run-dir run")
-    losses = [row["losses/value_loss"] for _, history in histories for row in history]
-    assert curve("run", "losses/value_loss") == [(128, approx(np.mean(losses)))]
+    sums = [metrics["losses/value_loss"] for _, metrics in calls]  # of two minibatches each
+    assert curve("run", "losses/value_loss") == [(128, approx(sum(sums) / 4))]
     assert curve("run", "charts/learning_rate") == [(128, approx(2.5e-4))]
 
     env, policy, info = Atari("BreakoutNoFrameskip-v4", 1), ppo.load_policy("run"), {}
@@ -183,7 +191,7 @@ def test_a_logged_loss_is_the_mean_of_all_minibatches_and_greedy_games_are_load_
         ("""--env-kwargs '{"max_num_frames_per_episode": 5}'""", "at least 100"),
         ("--num-minibatches 3", "must divide"),
         ("--gae-lambda 2", "--gae-lambda"),
-        ("--num-steps 100000000", "lower --num-envs"),
+        ("--num-steps 100000000", "lower --num-steps"),
     ],
 )
 def test_bad_input_is_one_line(flags, cause, capsys):

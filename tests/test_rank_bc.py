@@ -1,7 +1,6 @@
 """Rank-based cloning: its loss, its segments, and learning from each source of rank."""
 
 import math
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -89,11 +88,11 @@ def test_distance_ignores_padding_and_has_no_gradient_where_it_is_zero(mask, d):
     assert gradient[1:].tolist() == [[0, 0], [0, 0]]
 
 
-def segments(score, reward=(1, 2, 4, 8, 16, -1, 0, 0, 3), terminals=(5, 8)):
+def segments(score, reward=(1, 2, 4, 8, 16, -1, 0, 0, 3), broken_off=()):
     """Episodes of 5, 1 and 3 steps, in segments of 3."""
     last = np.isin(np.arange(9), [4, 5, 8])
     dataset = SimpleNamespace(obs=np.arange(9.0)[:, None], action=np.zeros((9, 1)), last=last)
-    dataset.terminated = np.isin(np.arange(9), terminals)
+    dataset.broken_off = np.isin(np.arange(9), broken_off)
     return rank.ranked_segments(rank.Args(score=score, segment_length=3), dataset, np.array(reward))
 
 
@@ -118,9 +117,9 @@ def test_segments_rank_by_their_episode_or_by_themselves_and_copy_no_windows():
 
 
 def test_an_episode_that_logging_broke_off_is_not_ranked_by_its_partial_return():
-    assert segments("episode", terminals=[8]).segments.start.tolist() == [0, 1, 2, 6]
-    assert segments("segment", terminals=[8]).segments.start.tolist() == [0, 1, 2, 5, 6]
-    assert segments("episode", terminals=[]).segments.start.tolist() == [0, 1, 2, 5, 6]  # the norm
+    assert segments("episode", broken_off=[4, 5]).segments.start.tolist() == [0, 1, 2, 6]
+    assert segments("segment", broken_off=[5]).segments.start.tolist() == [0, 1, 2, 5, 6]
+    assert segments("episode").segments.start.tolist() == [0, 1, 2, 5, 6]  # short, but whole
 
 
 @pytest.mark.parametrize("length", [12, 7, 2])
@@ -205,7 +204,7 @@ def test_ranks_teach_the_better_minority_and_cloning_the_majority(logs, flags, a
 
 def test_preferences_of_equal_length_leave_no_chance_bonus_for_long_episodes(logs):
     args = rank.Args(dataset="unrewarded.npz", segment_length=5)
-    dataset = rank.load_dataset(args, ExitStack(), needs=[])[2]
+    dataset = rank.load_dataset(args, needs=[])[1]
     labels = rank.read_preferences("pairs.csv", rank.episodes_of(dataset.last), 5)
     reward = rank.rewards_from_preferences(args, dataset, *labels)
     assert reward.mean() == approx(0, abs=1e-4)
@@ -215,7 +214,8 @@ def test_preferences_of_equal_length_leave_no_chance_bonus_for_long_episodes(log
 def test_changed_labels_or_another_total_under_cosine_decay_are_refused(logs, capsys):
     flags = f"{logs} --dataset unrewarded.npz --scores scores.csv --cosine-decay --run-dir run"
     cli(rank, flags)
-    assert curve("run", "charts/learning_rate") == [(100, approx(0.005)), (200, 0)]
+    rates = 0.005 * (1 + np.cos(np.pi * np.arange(200) / 200)).reshape(2, 100).mean(axis=1)
+    assert np.array(curve("run", "charts/learning_rate")) == approx(np.c_[[100, 200], rates], 1e-5)
     assert "--total-updates" in refusal(rank, f"{flags} --total-updates 300", capsys)
     Path("scores.csv").write_text(Path("scores.csv").read_text().replace("39,0", "39,1"))
     assert "scores or preferences changed" in refusal(rank, flags, capsys)
@@ -242,7 +242,7 @@ def test_a_killed_run_ends_bit_for_bit_like_one_that_was_not():
         ("--dropout-rate 1", "--dropout-rate"),
         ("--steps-per-segment 6", "at most --segment-length"),
         ("--batch-size 1", "a pair needs"),
-        ("--scores scores.csv --preferences pairs.csv", "not both"),
+        ("--scores scores.csv --preferences pairs.csv", "needs --preferences None"),
         ("--scores scores.csv --score segment", "needs --score episode"),
         ("--preferences pairs.csv --score none", "ignores"),
         ("--scores absent.csv", "cannot read absent.csv"),

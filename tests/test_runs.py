@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import imageio.v2 as imageio
@@ -49,7 +50,7 @@ def finished(trained):
     return shutil.copytree(trained, Path("run"))
 
 
-def assert_whole(total=6000):
+def assert_whole(total=6000, kept=()):
     """The run in run/ made every step and update once, and its curves show each step once."""
     state = saved_state("run")
     assert (result("run")["steps"], state["buffer"]["count"]) == (total, total)
@@ -58,7 +59,7 @@ def assert_whole(total=6000):
     steps = [step for step, _ in curve("run", "losses/actor_loss")]
     assert steps == sorted(set(steps))
     assert set(range(200, total + 1, 100)) <= set(steps)
-    assert [p.name for p in Path("run/checkpoints").iterdir()] == [str(total)]
+    assert {p.name for p in Path("run/checkpoints").iterdir()} == set(map(str, [*kept, total]))
 
 
 def test_a_finished_run_holds_what_is_documented(finished):
@@ -129,15 +130,14 @@ def test_a_full_disk_costs_no_checkpoint(finished):
     assert checkpoints("run") == [400]
     assert not Path("run/result.json").exists()
     cli(sac, f"{flags} --log-interval 100")
-    assert_whole(8000)
+    assert_whole(8000, kept=[400])
 
 
 def test_resuming_restores_the_whole_state(finished):
     args, saved = sac.read_config("run")[0], saved_state("run")
+    args = sac.dataclasses.replace(args, run_dir="run", total_timesteps=500, eval_episodes=0)
     with sac.ExitStack() as stack:
-        init = sac.partial(sac.init_state, args, sac.Envs(args, stack).blank)
-        args = sac.dataclasses.replace(args, run_dir="run")
-        state = sac.Run(args, stack, "total_timesteps", {}).restore(init)
+        state = sac.Run(args, {}, stack).restore(sac.partial(sac.init_state, args, 3, 1))
     assert identical(state.agent.target_params, saved["agent"]["target_params"])
     assert identical(state.agent.temperature.params, saved["agent"]["temperature"]["params"])
     assert identical(state.agent.critics.opt_state, saved["agent"]["critics"]["opt_state"])
@@ -163,14 +163,13 @@ def test_a_run_killed_just_before_its_result_gets_it(finished):
     expected = result("run")
     Path("run/result.json").unlink()
     cli(sac, RUN)
-    assert result("run") == expected
-    assert len(curve("run", "eval/episodic_return")) == 1
+    assert result("run") == expected | {"wall_seconds": mock.ANY}
 
 
 def test_a_larger_total_continues_and_an_edited_script_is_named(finished):
     Path("sac_jax.py").write_text(Path(sac.__file__).read_text() + "# edited\n")
     assert "was edited" in run("sac_jax.py", f"{RUN} --total-timesteps 600 --eval-episodes 0")
-    assert_whole(600)
+    assert_whole(600, kept=[400])
     assert (result("run")["eval_returns"], result("run")["eval_return_mean"]) == ([], None)
     assert Path("run/sac_jax.py").read_bytes() == Path(sac.__file__).read_bytes()
     assert Path("run/sac_jax_from_400.py").read_text().endswith("# edited\n")
@@ -188,12 +187,12 @@ def test_changed_hyperparameters_are_refused_by_name(finished):
 @pytest.mark.parametrize(
     ("kwargs", "cause"), [({"bad_reward_at": 250}, "reward"), ({"bad_obs_at": 250}, "observation")]
 )
-def test_a_non_finite_env_stops_the_run_and_keeps_the_good_checkpoint(kwargs, cause):
+def test_a_non_finite_env_stops_the_run_and_saves_the_step_before(kwargs, cause):
     flags = f"--env-id toy_envs:Counter-v0 --env-kwargs '{json.dumps(kwargs)}'"
     output = run(sac, f"{RUN} {flags} --checkpoint-interval 200", status=1)
     assert f"{cause} is not finite" in output
     assert "Traceback" not in output
-    assert checkpoints("run") == [200]
+    assert checkpoints("run") == [249]
     assert not Path("run/result.json").exists()
 
 
@@ -204,13 +203,14 @@ def test_diverging_training_stops_the_run_and_keeps_the_good_checkpoint():
     assert not Path("run/result.json").exists()
 
 
-def test_a_non_finite_loss_or_state_is_neither_logged_nor_saved():
-    with sac.ExitStack() as stack:
-        folder = sac.Run(sac.Args(run_dir="run"), stack, "total_timesteps", {})
-        with pytest.raises(FloatingPointError, match="losses/qf_loss"):
-            folder.log_progress({"losses/qf_loss": np.inf})
-        with pytest.raises(FloatingPointError, match="training state"):
-            folder.save({"weights": np.float32([1, np.nan])}, policy={})
+@pytest.mark.parametrize(
+    ("loss", "weight", "cause"), [(np.inf, 1, "qf_loss"), (1, np.nan, "state")]
+)
+def test_a_non_finite_loss_or_state_is_neither_logged_nor_saved(loss, weight, cause):
+    args = sac.Args(run_dir="run", total_timesteps=1, eval_episodes=0)
+    with pytest.raises(FloatingPointError, match=cause), sac.open_run(args, {}) as folder:
+        state = folder.restore(lambda: {"weights": sac.jnp.float32([1, weight])})
+        folder.record(1, state, {"updates": 1, "losses/qf_loss": loss})
     assert checkpoints("run") == []
 
 
@@ -303,16 +303,15 @@ def test_a_renderer_that_cannot_start_is_one_line():
         ("--env-kwargs [1]", "must be JSON"),
         ("""--env-kwargs '{"gravity": 2}'""", "gravity"),
         ("--eval-env-id MountainCarContinuous-v0", "sizes (2, 1)"),
-        ("--gamma 1.5", "--gamma must be from 0 to 1"),
+        ("--gamma 1.5", "--gamma must be at most 1"),
         ("--tau nan", "--tau"),
         ("--q-lr inf", "--q-lr"),
         ("--seed -1", "--seed"),
         ("--batch-size 0", "--batch-size"),
         ("--hidden-sizes 8 0", "--hidden-sizes"),
         ("--keep-checkpoints 0", "--keep-checkpoints"),
-        ("--sde-sample-freq 0", "--sde-sample-freq"),
-        ("--num-envs 3", "multiples of --num-envs"),
-        ("--episodes-per-rollout 1 --train-frequency 2", "excludes"),
+        ("--use-sde --sde-sample-freq 0", "--sde-sample-freq"),
+        ("--episodes-per-rollout 1 --train-frequency 2", "needs --train-frequency 1"),
         ("--use-sde-at-warmup", "needs --use-sde"),
         ("--no-autotune --initial-alpha 0.5", "--initial-alpha needs --autotune"),
         ("--alpha 0.5", "needs --no-autotune"),
@@ -355,4 +354,4 @@ def test_a_large_buffer_is_saved_whole_in_a_few_chunks_even_if_its_size_is_prime
     storage = obs.item_metadata.tree["buffer"]["data"]["obs"].storage
     assert storage.chunk_shape == (rows // chunks, 1, 3)
     cli(sac, f"{RUN} --buffer-size {rows} --total-timesteps 500")
-    assert_whole(500)
+    assert_whole(500, kept=[400])

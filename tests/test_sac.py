@@ -28,14 +28,15 @@ def transition(rows, seed=0):
 
 def make(**changes):
     args = sac.Args(**SMALL | changes)
-    return args, jax.jit(partial(sac.init_state, args, transition(args.num_envs)))()
+    return args, jax.jit(partial(sac.init_state, args, 3, 2))()
 
 
-NOISE = np.random.default_rng(1).normal(size=(2, 16, 2)).astype("f")
+KEY = jax.random.key(1)
+NOISE = [jax.random.normal(key, (16, 2)) for key in jax.random.split(KEY)]  # what `update` draws
 
 
 def updater(args):
-    return jax.jit(lambda agent: sac.update(args, agent, transition(16), NOISE))
+    return jax.jit(lambda agent: sac.update(args, agent, transition(16), KEY))
 
 
 @pytest.mark.parametrize(("terminated", "y"), [(False, 3.25), (True, 1.0)])
@@ -48,22 +49,25 @@ def test_losses_match_values_worked_by_hand():
     q = jnp.array([[1.0, 3.0], [2.0, 0.0]])
     loss, metrics = sac.critic_loss(q, jnp.array([1.0, 1.0]))
     assert (loss, metrics["losses/qf_loss"], metrics["losses/qf2_values"]) == (3, 1.5, 1)
-    assert sac.actor_loss(q, jnp.array([-1.0, -3.0]), 0.5)[0] == approx(-1.5)
-    assert sac.alpha_loss(jnp.array(2.0), jnp.array(1.0), -3.0)[0] == approx(8)
+    assert sac.actor_loss(q, jnp.array([-1.0, -3.0]), 0.5) == approx(-1.5)
+    assert sac.alpha_loss(jnp.array(2.0), jnp.array(1.0), -3.0) == approx(8)
 
 
 def test_log_prob_is_right_and_differentiable_where_tanh_saturates():
     def log_prob(mean):
-        return sac.Policy(mean, jnp.ones(1), None).sample(jnp.zeros(1))[1]
+        return sac.tanh_normal(mean, jnp.ones(1)).sample_and_log_prob(seed=KEY)[1]
 
-    assert log_prob(jnp.array([10.0])) == approx(17.6948, abs=1e-4)
-    assert jax.grad(log_prob)(jnp.array([10.0])) == approx(2.0)
+    noise = jax.random.normal(KEY, (1,))  # so the sample is 10, where N(10, 1) would give 17.6948
+    assert log_prob(10 - noise) == approx(17.6948 - float(noise[0]) ** 2 / 2, abs=1e-4)
+    assert jax.grad(log_prob)(10 - noise) == approx(2.0)
 
 
 def test_log_std_is_squashed_into_its_range():
     _, state = make()
     obs = 1e4 * transition(64).obs
-    log_std = np.log(state.agent.actor.apply_fn(state.agent.actor.params, obs).std)
+    log_std = np.log(
+        state.agent.actor.apply_fn(state.agent.actor.params, obs).distribution.stddev()
+    )
     assert (log_std.min(), log_std.max()) == approx((-5, 2), abs=1e-4)
 
 
@@ -182,6 +186,8 @@ def updates_after_each_step(ends, **changes):
         ({"train_frequency": 2, "gradient_steps": 5}, [0, 5, 0, 5, 0, 5]),
         ({"episodes_per_rollout": 1}, [0, 2, 1, 0, 0, 3]),
         ({"episodes_per_rollout": 2}, [0, 0, 3, 0, 0, 0]),
+        ({"episodes_per_rollout": 9, "total_timesteps": 6}, [0, 0, 0, 0, 0, 6]),
+        ({"train_frequency": 9, "total_timesteps": 11, "num_envs": 2}, [0, 0, 0, 0, 0, 12]),
     ],
 )
 def test_updates_follow_each_rollout(changes, expected):
@@ -191,9 +197,8 @@ def test_updates_follow_each_rollout(changes, expected):
 def test_a_thousand_gradient_steps_make_no_longer_a_program_than_one():
     def lines(gradient_steps):
         args, state = make(gradient_steps=gradient_steps)
-        sums = sac.zero_sums(lambda s: sac.update(args, s.agent, *sac.draw(args, s, 0)), state)
         step = transition(1)
-        return sac.agent_step.lower(args, state, sums, step, step.obs).as_text().count("\n")
+        return sac.agent_step.lower(args, state, step, step.obs).as_text().count("\n")
 
     assert lines(1000) == lines(1)
 
@@ -232,7 +237,7 @@ def test_gsde_log_prob_matches_stable_baselines3():
         policy = sac.Actor(sac.Args(use_sde=True, hidden_sizes=(2,)), 2).apply(
             {"params": params}, features
         )
-        return policy.sample((jnp.arctanh(jnp.array([0.3, 0.6])) - policy.mean) / policy.std)[1][0]
+        return policy.log_prob(jnp.array([[0.3, 0.6]]))[0]
 
     value, gradient = jax.value_and_grad(log_prob)(features)
     assert value == approx(-1.4363, abs=1e-4)
@@ -271,7 +276,7 @@ def test_gsde_keeps_each_envs_own_noise_for_its_period(changes, redrawn):
 @pytest.mark.parametrize("use_sde", [False, True])
 def test_actions_are_spread_as_their_log_prob_assumes(use_sde):
     actions, policy = actions_at_one_state(4000, use_sde=use_sde)
-    z = (np.arctanh(actions) - policy.mean) / policy.std
+    z = (np.arctanh(actions) - policy.distribution.mean()) / policy.distribution.stddev()
     assert (z.mean(), z.std()) == approx((0, 1), abs=0.05)
 
 
@@ -305,6 +310,10 @@ def test_an_export_from_four_envs_after_a_wrap_and_a_resume_holds_only_true_epis
     assert data["timeouts"].reshape(4, 50)[:, [16, 49]].all()  # the resume, and each env's end
     assert data["timeouts"][next_obs[:, 0] == 7].all()
     assert data["terminals"].any()
+    broken, first_ends = data["broken_off"].reshape(4, 50), ends.reshape(4, 50).argmax(axis=1)
+    expected = np.isin(np.arange(50), [16, 49]) & ~data["terminals"].reshape(4, 50)
+    expected[range(4), first_ends] = True  # their starts were overwritten
+    assert (broken == expected).all()
     assert len(np.unique(obs[:, 1])) == ends.sum()  # no episode is played twice
 
 

@@ -1,7 +1,6 @@
 """Recurrent SAC's memory, windows, masks and loop."""
 
 import shlex
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -37,7 +36,7 @@ SMALL = {
     "sequence_length": 4,
 }
 FLAGS = "--hidden-sizes 16 --memory-size 8 --batch-size 8 --buffer-size 2000 --learning-starts 40"
-NOISE = np.random.default_rng(1).normal(size=(5, 3, 2)).astype("f")
+KEY = jax.random.key(1)
 
 
 def make(**changes):
@@ -55,7 +54,7 @@ def window(seed=0):
 
 
 def updater(args):
-    return jax.jit(lambda agent, window: rnn.update(args, agent, window, NOISE))
+    return jax.jit(lambda agent, window: rnn.update(args, agent, window, KEY))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_masked_steps_count_in_no_loss_and_no_metric():
     mask = jnp.array([[True, True, False]])
     loss, metrics = rnn.critic_loss(q, jnp.ones((1, 3)), mask)
     assert (loss, metrics["losses/qf_loss"], metrics["losses/qf2_values"]) == (3, 1.5, 1)
-    assert rnn.actor_loss(q, jnp.array([[-1.0, -3.0, 50.0]]), 0.5, mask)[0] == approx(-1.5)
+    assert rnn.actor_loss(q, jnp.array([[-1.0, -3.0, 50.0]]), 0.5, mask) == approx(-1.5)
     assert rnn.critic_loss(q, jnp.ones((1, 3)), mask & False)[0] == 0
 
 
@@ -95,11 +94,12 @@ def test_the_gru_is_flaxs():
 def test_one_step_at_a_time_gives_the_outputs_of_one_call_with_or_without_burn_in():
     actor, steps = make()[1].agent.actor, window()
     pi = jax.jit(partial(actor.apply_fn, actor.params), static_argnames="burn_in")
-    whole, memory = pi(steps)[0], jnp.zeros((3, 4))
+    whole, memory = pi(steps)[0].distribution, jnp.zeros((3, 4))
     for t in range(7):
         policy, memory = pi(steps[t : t + 1], memory)
-        assert_close((policy.mean[0], policy.std[0]), (whole.mean[t], whole.std[t]))
-    assert_close(pi(steps, burn_in=2)[0].mean, whole.mean[2:])
+        step = policy.distribution
+        assert_close((step.mean()[0], step.stddev()[0]), (whole.mean()[t], whole.stddev()[t]))
+    assert_close(pi(steps, burn_in=2)[0].distribution.mean(), whole.mean()[2:])
 
 
 @pytest.mark.parametrize("field", ["obs", "prev_action"])
@@ -108,7 +108,7 @@ def test_outputs_depend_on_the_past_of_their_own_episode_only(field):
     other = steps.replace(**{field: getattr(steps, field).copy()})
     getattr(other, field)[0] += 1
     for outputs in (
-        lambda steps: agent.actor.apply_fn(agent.actor.params, steps)[0].mean,
+        lambda steps: agent.actor.apply_fn(agent.actor.params, steps)[0].distribution.mean(),
         lambda steps: agent.critics.apply_fn(agent.critics.params, steps, method="recall"),
     ):
         changed = (jax.jit(outputs)(steps) != jax.jit(outputs)(other)).any(axis=-1)
@@ -119,7 +119,8 @@ def test_the_burn_in_gets_no_gradient():
     actor, steps = make()[1].agent.actor, window()
 
     def output(obs):
-        return actor.apply_fn(actor.params, steps.replace(obs=obs), burn_in=2)[0].mean[-1, 2].sum()
+        policy, _ = actor.apply_fn(actor.params, steps.replace(obs=obs), burn_in=2)
+        return policy.distribution.mean()[-1, 2].sum()
 
     assert jax.jit(jax.grad(output))(steps.obs)[:, 2].any(axis=-1).tolist() == [0, 0, 1, 1, 1, 1, 1]
 
@@ -141,7 +142,8 @@ def test_update_matches_sacs_losses_taken_one_transition_at_a_time(mask):
     t, b = np.array([step for step in live if not (mask and step == (5, 1))]).T
 
     def pi(params, t):
-        action, log_prob = old.actor.apply_fn(params, steps, burn_in=2)[0].sample(NOISE)
+        policy, _ = old.actor.apply_fn(params, steps, burn_in=2)
+        action, log_prob = policy.sample_and_log_prob(seed=KEY)
         return action[t - 2, b], log_prob[t - 2, b]
 
     def q(params, t, action):  # each memory has seen the whole episode up to row t, as it was
@@ -156,12 +158,14 @@ def test_update_matches_sacs_losses_taken_one_transition_at_a_time(mask):
 
     def actor_loss(params):
         action, log_prob = pi(params, t)
-        return sac.actor_loss(q(old.critics.params, t, action), log_prob, 0.5)
+        loss = sac.actor_loss(q(old.critics.params, t, action), log_prob, 0.5)
+        return loss, {"losses/actor_loss": loss, "losses/entropy": -log_prob.mean()}
 
     def alpha_loss(params):
-        return sac.alpha_loss(params["log_alpha"], -pi(old.actor.params, t)[1].mean(), -1.5)
+        loss = sac.alpha_loss(params["log_alpha"], -pi(old.actor.params, t)[1].mean(), -1.5)
+        return loss, {"losses/alpha_loss": loss}
 
-    expected = {"losses/alpha": 0.5}
+    expected = {"losses/alpha": 0.5, "charts/learning_rate": 3e-4}
     for name, loss in {
         "critics": critic_loss,
         "actor": actor_loss,
@@ -224,7 +228,12 @@ def table(step):
 
 @pytest.mark.parametrize(
     ("flags", "updates"),
-    [("", 20), ("--num-envs 8", 10), ("--train-frequency 5 --gradient-steps 3", 12)],
+    [
+        ("", 20),
+        ("--num-envs 8", 10),
+        ("--train-frequency 5 --gradient-steps 3", 12),
+        ("--train-frequency 99", 30),
+    ],
 )
 def test_updates_follow_steps_of_the_vector_env(flags, updates):
     cli(rnn, f"{FLAGS} {flags} --total-timesteps 120 --eval-episodes 0 --run-dir run")
@@ -290,7 +299,7 @@ def test_load_policy_and_eval_only_give_the_results_returns(env_id, flags, toler
     returns, policy = result("run")["eval_returns"], rnn.load_policy("run")
     played = [play(gym.make(env_id), with_its_carry(policy), 1_000_000 + i) for i in range(3)]
     assert played == approx(returns, rel=tolerance, abs=0)
-    cli(rnn, "--eval-only --run-dir run --memory-size 3")
+    cli(rnn, "--eval-only --run-dir run")
     assert f"returns: {returns}" in capsys.readouterr().out
 
 
@@ -311,12 +320,12 @@ def test_a_killed_run_resumes_and_no_transition_joins_its_parts():
 @pytest.mark.parametrize(
     ("kwargs", "cause"), [("bad_reward_at", "a reward"), ("bad_obs_at", "an observation")]
 )
-def test_a_non_finite_env_stops_the_run_and_keeps_the_good_checkpoint(kwargs, cause, capsys):
+def test_a_non_finite_env_stops_the_run_and_saves_the_step_before(kwargs, cause, capsys):
     env = f"""--env-id toy_envs:Counter-v0 --env-kwargs '{{"{kwargs}": 30}}' --eval-episodes 0"""
     with pytest.raises(SystemExit, match="1"):
         cli(rnn, f"{FLAGS} {env} --checkpoint-interval 80 --run-dir run")
     assert f"{cause} is not finite" in capsys.readouterr().err
-    assert checkpoints("run") == [80]
+    assert checkpoints("run") == [116]  # 29 steps of 4 envs
 
 
 def test_a_pure_env_is_filmed():
@@ -332,13 +341,13 @@ def test_a_pure_env_is_filmed():
         ("--env-id no_module:Env", "no_module"),
         ("--env-id phys2d/CartPole-v1", "continuous"),
         ("--eval-env-id Pendulum-v1", "sizes"),
-        ("--observe 2", "from 0 to 1"),
+        ("--observe 2", "0 to 1"),
         ("--observe -1", "--observe"),
         ("--sequence-length 0", "--sequence-length"),
         ("--num-eval-envs 0", "--num-eval-envs"),
         ("--buffer-size 20", "hold a window"),
         ("--buffer-size 2000000000 --env-id Humanoid-v4", "lower --buffer-size"),
-        ("--target-entropy 0 --target-entropy-scale 2", "no --target-entropy"),
+        ("--target-entropy 0 --target-entropy-scale 2", "needs --target-entropy None"),
         ("""--env-kwargs '{"gravity": 1}'""", "gravity"),
         ("""--env-id toy_jax_envs:Gymnax --env-kwargs '{"wage": 1}'""", "wage"),
         ("--env-id toy_jax_envs:Forgetful", "final_observation"),
@@ -353,8 +362,8 @@ def test_a_pure_env_with_no_time_limit_cannot_hang_an_evaluation(capsys):
     endless = """--env-id toy_jax_envs:Functional-v0 --env-kwargs '{"max_episode_steps": -1}'"""
     args = rnn.tyro.cli(rnn.Args, args=shlex.split(f"{FLAGS} {endless} --eval-episodes 2"))
     actor = jax.jit(partial(rnn.init_state, args, 2, 1))().agent.actor
-    with ExitStack() as stack:
-        evaluate = rnn.open_evaluation(args, stack, args.env_id, rnn.open_envs(args, stack)[1])
+    with rnn.open_envs(args) as (_, spaces), rnn.open_evaluation(args, spaces.task) as play:
         # With no weights it always acts in the middle of the bounds, which ends no episode.
-        assert evaluate(jax.tree.map(jnp.zeros_like, actor.params), []) == [10_000, 10_000]
+        scores = play(jax.tree.map(jnp.zeros_like, actor.params), {1: None, 2: None})
+    assert scores == {"episodic_return": [10_000, 10_000]}
     assert "no time limit" in capsys.readouterr().out

@@ -16,15 +16,11 @@ SCRIPTS = sorted(path.stem for path in ROOT.glob("*_jax.py"))
 STANDALONE = ["sac_jax", "cql_jax", "rank_bc_jax"]
 OFFLINE = {"cql_jax", "rank_bc_jax"}
 # Where a script has its own version of a name below the banner. All other copies must be equal.
-OWN = {
-    "FREE_FLAGS": set(SCRIPTS),
-    "check_args": set(SCRIPTS),
-    "deterministic_action": {"rank_bc_jax", "sac_rnn_jax"},
-    "make_policy": {"sac_jax", "sac_rnn_jax"},
-    "evaluate_saved": {"sac_jax", "sac_rnn_jax", "ppo_atari_jax"},
-    "evaluate": {"ppo_atari_jax"},
-    "load_policy": {"sac_rnn_jax", "ppo_atari_jax"},
-}
+ONLINE = set(SCRIPTS) - OFFLINE
+OWN = dict.fromkeys(("make_policy", "load_policy", "open_evaluation"), ONLINE)
+# The flags of a run, as opposed to those of an algorithm.
+RUN_FLAGS = r"exp_name|seed|env_.*|num_envs|.*eval.*|.*_interval|keep_checkpoints|run_dir"
+RUN_FLAGS += "|capture_video|track|wandb_.*|dataset|normalize_obs|save_dataset"
 
 
 def source(script):
@@ -45,6 +41,16 @@ def test_copies_of_the_plumbing_are_the_same_text():
     assert [name for name, texts in copies.items() if len(set(texts.values())) > 1] == []
 
 
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_plumbing_names_no_hyperparameter_and_no_layer(script):
+    plumbing = source(script).split("# The algorithm ends here")[1]
+    used = set(re.findall(r"\b(?:args|saved|Args)\.(\w+)", plumbing))
+    used &= {field.name for field in dataclasses.fields(importlib.import_module(script).Args)}
+    assert "seed" in used
+    assert [name for name in used if not re.fullmatch(RUN_FLAGS, name)] == []
+    assert not re.search(r"Dense|Conv|MLP", plumbing.replace("Convert", ""))
+
+
 @pytest.mark.parametrize("script", STANDALONE)
 def test_a_header_lists_all_that_is_imported_with_the_projects_bounds(script):
     header = re.search(r"# /// script\n(.*?)# ///", source(script), re.S)[1]
@@ -62,7 +68,10 @@ def test_help_explains_every_flag(script, capsys):
         cli(module, "--help")
     text, fields = capsys.readouterr().out, dataclasses.fields(module.Args)
     assert all(f"--{field.name.replace('_', '-')}" in text for field in fields)
-    assert all(re.search(rf'\n    {field.name}: .*\n    """\w', source(script)) for field in fields)
+    assert all(
+        re.search(rf'\n    {field.name}: .*\n(.*\n    \)\n)?    """\w', source(script))
+        for field in fields
+    )
 
 
 def test_importing_a_script_prints_nothing_and_starts_no_backend():

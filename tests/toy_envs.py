@@ -1,6 +1,9 @@
 """Envs whose right answers are known."""
 
+import subprocess
+import time
 from collections import OrderedDict
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -62,7 +65,83 @@ class Reach(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
+class Moody(gym.Env):
+    """Has Pendulum's sizes and pays `pay` a step, with one of the ways of users' own simulators.
+
+    A file named calm in the current folder turns its failures off.
+    """
+
+    observation_space = spaces.Box(-1, 1, (3,))
+    open_copies = 0
+
+    def __init__(self, mood="", pay=1.0):
+        if mood == "misconfigured":
+            self.host = {}["host"]
+        if mood == "exclusive" and Moody.open_copies:
+            raise ConnectionError("the robot is taken")
+        if mood == "remote":
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+            self.server = subprocess.Popen(["cat"], **pipes)
+        bound = np.finfo(np.float32).max if mood == "boundless" else 2
+        self.action_space = spaces.Box(-bound, bound, (1,))
+        self.mood, self.pay, self.steps, self.judged = mood, pay, 0, False
+        Moody.open_copies += mood == "exclusive"
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.judged |= seed == 1_000_000
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        mood = "" if Path("calm").exists() else self.mood
+        if (mood, self.steps) == ("fails", 31) or (mood == "fails when judged" and self.judged):
+            raise ConnectionError("the cable came out")
+        if mood in ("hangs", "remote") and self.steps == 31:
+            Path("waiting").touch()
+            if mood == "remote":
+                self.server.stdout.read(1)  # which returns only when the server dies
+                raise ConnectionError("the server has gone")
+            time.sleep(1000)
+        info = {"contacts": np.zeros(self.np_random.integers(4))}  # no two need have one shape
+        reward = np.full(1, self.pay) if mood == "arrays" else self.pay
+        return np.zeros(3, np.float32), reward, False, False, info
+
+    def close(self):
+        Moody.open_copies -= self.mood == "exclusive"
+
+
+class Aim(gym.Env):
+    """Shows a target and a decoy, and pays minus the miss. `unit` and `origin` disguise them."""
+
+    def __init__(self, unit=1.0, origin=0.0, bound=1.0, keys=None):
+        self.unit, self.origin, self.bound, self.keys = unit, origin, bound, keys
+        self.action_space = spaces.Box(-bound, bound, (1,))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+        if keys:
+            part = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+            self.observation_space = spaces.Dict(OrderedDict((key, part) for key in keys))
+
+    def observe(self):
+        self.shown = self.np_random.uniform(-0.7, 0.7, 2)
+        seen = self.origin + self.unit * self.shown
+        return {"target": seen[:1], "decoy": seen[1:]} if self.keys else seen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = -abs(action[0] / self.bound - self.shown[0])
+        return self.observe(), reward, False, False, {}
+
+
 gym.register("Counter-v0", "toy_envs:Counter", max_episode_steps=7)
 gym.register("Endless-v0", "toy_envs:Counter")
 gym.register("Constant-v0", "toy_envs:Constant", max_episode_steps=5)
 gym.register("Reach-v0", "toy_envs:Reach", max_episode_steps=10)
+gym.register("Moody-v0", "toy_envs:Moody", max_episode_steps=5)
+gym.register("Watched-v0", lambda: gym.wrappers.RecordEpisodeStatistics(gym.make("Moody-v0")))
+gym.register("Whitened-v0", lambda: gym.wrappers.NormalizeObservation(Moody()))
+gym.register("Rescored-v0", lambda: gym.wrappers.NormalizeReward(Moody()))
+gym.register("Aim-v0", "toy_envs:Aim", max_episode_steps=6)
