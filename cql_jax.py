@@ -68,7 +68,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 def flag(default: Any, **rules: Any) -> Any:
     """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
 
-    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    A resume may change `free` flags, and the `total` unless one fixes it. A `size` costs memory.
     """
     return dataclasses.field(default=default, metadata=rules)
 
@@ -227,7 +227,7 @@ class Transition(struct.PyTreeNode):
 
 
 def transitions(args: Args, data: "Dataset") -> Transition:
-    """Pair each step with the observation after it, never across an episode's end."""
+    """Pair each step with the observation after it, never across an episode's `last` row."""
     reward = data.reward * args.reward_scale + args.reward_bias
     if data.next_obs is not None:
         return Transition(data.obs, data.action, reward, data.next_obs, data.terminated)
@@ -248,11 +248,12 @@ def next_value(next_q: Array, next_log_prob: Array, alpha: Array | float) -> Arr
 
 
 def td_target(reward: Array, terminated: Array, value: Array, gamma: float) -> Array:
+    """The one-step Bellman target (B,)."""
     return reward + gamma * jnp.where(terminated, 0.0, value)
 
 
 class Proposals(struct.PyTreeNode):
-    """Actions whose values the penalty pushes down."""
+    """Actions drawn at each state, for the penalty or for the backup."""
 
     action: Array  # (B, n, actions)
     log_density: Array  # (B, n)
@@ -288,12 +289,14 @@ def conservative_gap(args: Args, q_data: Array, q_proposed: Array, log_density: 
 
 
 def penalty(args: Args, gap: Array, log_alpha_prime: Array) -> Array:
+    """A weighted gap; with --cql-lagrange, α' times its excess over a target."""
     if not args.cql_lagrange:
         return args.cql_min_q_weight * gap
     return alpha_prime(log_alpha_prime) * args.cql_min_q_weight * (gap - args.cql_target_action_gap)
 
 
 def alpha_prime(log_alpha_prime: Array) -> Array:
+    """The Lagrange multiplier α', which is learned by maximising the penalty."""
     return jnp.exp(log_alpha_prime).clip(max=1e6)
 
 
@@ -316,24 +319,29 @@ def critic_loss(
     """
     q_data, q_proposed = q[..., 0], q[..., 1:]
     td = jnp.square(q_data - batch.target).mean(axis=1)  # (critics,)
-    logged = {"losses/qf{}_loss": td, "losses/qf{}_values": q_data.mean(axis=1)}
-    gap, loss = None, td
-    if args.use_cql:
-        log_density = jnp.hstack([kind.log_density for kind in batch.proposals.values()])
-        gap = conservative_gap(args, q_data, q_proposed, log_density)
-        loss = td + penalty(args, gap, log_alpha_prime)
-        logged |= {"cql/qf{}_gap": gap, "cql/qf{}_penalty": loss - td}
-        logged["cql/qf{}_std"] = q.std(axis=-1).mean(axis=1)
-        ends = np.cumsum([kind.action.shape[1] for kind in batch.proposals.values()])
-        for name, values in zip(batch.proposals, jnp.split(q_proposed, ends[:-1], -1), strict=True):
-            logged["cql/qf{}_" + name] = values.mean(axis=(1, 2))
-    metrics = {tag.format(i + 1): x[i] for tag, x in logged.items() for i in range(NUM_CRITICS)}
-    return loss.sum(), (gap, metrics | {"losses/qf_loss": td.mean()})
+    metrics = {"losses/qf_loss": td.mean()} | per_critic("losses", loss=td, values=q_data)
+    if not args.use_cql:
+        return td.sum(), (None, metrics)
+
+    log_density = jnp.hstack([kind.log_density for kind in batch.proposals.values()])
+    gap = conservative_gap(args, q_data, q_proposed, log_density)
+    penalties = penalty(args, gap, log_alpha_prime)
+
+    ends = np.cumsum([kind.action.shape[1] for kind in batch.proposals.values()])
+    q_by_kind = dict(zip(batch.proposals, jnp.split(q_proposed, ends[:-1], axis=-1), strict=True))
+    metrics |= per_critic("cql", gap=gap, penalty=penalties, std=q.std(axis=-1), **q_by_kind)
+    return (td + penalties).sum(), (gap, metrics)
 
 
-def actor_loss(value: Array, log_prob: Array, alpha: Array) -> Array:
-    """SAC's, where value (B,) is min Q; while cloning, it is log π of the data's action."""
-    return (alpha * log_prob - value).mean()
+def per_critic(group: str, **values: Array) -> Metrics:
+    """The mean of each array (critics, ...) for each critic, under tags such as cql/qf1_gap."""
+    critics = range(NUM_CRITICS)
+    return {f"{group}/qf{i + 1}_{name}": x[i].mean() for name, x in values.items() for i in critics}
+
+
+def actor_loss(q: Array, log_prob: Array, alpha: Array) -> Array:
+    """SAC's, with q (B,) the lower critic's value of the policy's action."""
+    return (alpha * log_prob - q).mean()
 
 
 def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> Array:
@@ -435,11 +443,11 @@ def update(args: Args, state: State, batch: Transition, key: Array) -> tuple[Sta
     def actor_objective(params: Params) -> tuple[Array, Array]:
         policy = pi(params, batch.obs)
         action, log_prob = policy.sample_and_log_prob(seed=action_key)
-        value = q(state.critics.params, batch.obs, action[:, None]).min(axis=0).squeeze(-1)
-        if args.bc_updates:
+        q_pi = q(state.critics.params, batch.obs, action[:, None]).min(axis=0).squeeze(-1)
+        if args.bc_updates:  # while cloning, log π of the data's action stands in for Q
             likelihood = policy.log_prob(batch.action.clip(-1 + 1e-6, 1 - 1e-6))  # infinite at ±1
-            value = jnp.where(state.actor.step < args.bc_updates, likelihood, value)
-        return actor_loss(value, log_prob, alpha), -log_prob.mean()
+            q_pi = jnp.where(state.actor.step < args.bc_updates, likelihood, q_pi)
+        return actor_loss(q_pi, log_prob, alpha), -log_prob.mean()
 
     actor, metrics["losses/actor_loss"], entropy = descend(state.actor, actor_objective)
     metrics |= {"losses/entropy": entropy, "losses/alpha": alpha, "losses/target_q": value.mean()}
@@ -479,9 +487,20 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     )
 
 
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. It sums the metrics and counts "updates"."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def learn(args: Args, state: State, data: Transition, num_updates: int) -> tuple[State, Metrics]:
-    """Update on fresh batches. The metrics are summed over the updates."""
+    """Update on fresh batches. Any number of updates compiles to the same loop."""
 
     def sample_and_update(state: State) -> tuple[State, Metrics]:
         batch_key, key = jax.random.split(jax.random.fold_in(state.key, state.actor.step))
@@ -501,6 +520,7 @@ def deterministic_action(args: Args, action_size: int, params: Params, obs: Arra
 def train(args: Args) -> None:
     low, high = args.cql_clip_diff_min, args.cql_clip_diff_max
     require(low is None or high is None or low < high, "--cql-clip-diff-min must be below its max")
+    # This standardises the observations, and fills in the env if the dataset names one.
     args, dataset = load_dataset(args, needs=["rewards", "next_observations"])
     data = jax.device_put(transitions(args, dataset))
     with open_run(args, dataset.task) as run:
@@ -599,17 +619,6 @@ def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
         require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
 
 
-def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
-    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
-
-    def add_one(_: Array, totals: tuple) -> tuple:
-        carry, metrics = step(totals[0])
-        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
-
-    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
-    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
-
-
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -666,16 +675,17 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
         sys.path.append(os.getcwd())  # for module:Name-v0
     kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
-        env: Any = gym.make(env_id, **kwargs)
-    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
-        way_out = "scale by constants instead, with TransformObservation or TransformReward"
-        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
+        inner: Any = (env := gym.make(env_id, **kwargs))
+    problem = "running statistics, which no saved policy has; scale by constants instead"
+    while isinstance(inner, gym.Wrapper):
+        require(not getattr(inner, "update_running_mean", False), f"{env_id} keeps {problem}")
+        inner = inner.env
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+                inner.mujoco_renderer.camera_id = inner.model.camera("track").id
         with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -704,7 +714,7 @@ def camera(video: Path | None, fps: int) -> Any:
     return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
 
 
-TERMINALS = ("terminals", "terminations", "terminated", "dones")
+TERMINALS = ("terminals", "terminations", "terminated", "dones")  # the first one present counts
 TIMEOUTS = ("timeouts", "episode_terminals", "truncations", "truncated")
 OTHER_LAYOUTS = {
     "data": "robomimic's or Isaac Lab's episodes",
@@ -712,7 +722,7 @@ OTHER_LAYOUTS = {
     "acts": "imitation's rollouts",
     "episode_starts": "Stable-Baselines' rollouts",
 }
-HARMLESS_WRAPPERS = r"Record.*|.*Action|FlattenObservation|TimeLimit|OrderEnforcing"
+HARMLESS_WRAPPERS = r"Record.*|(Clip|Rescale)Action|FlattenObservation|TimeLimit|OrderEnforcing"
 
 
 @dataclasses.dataclass
@@ -726,6 +736,7 @@ class Dataset:
     terminated: np.ndarray  # (N,), no value bootstraps from here
     last: np.ndarray  # (N,), true on each episode's last row, however it ended
     broken_off: np.ndarray  # (N,), true on the last row of an episode that was logged in part
+    in_order: bool  # false if most rows do not follow from the one before
     task: dict  # for config.json
 
 
@@ -904,9 +915,13 @@ def unit_actions(action: np.ndarray, scaling: dict) -> np.ndarray:
     return unit.clip(-1, 1)
 
 
-def any_flag(columns: dict, keys: Iterable[str]) -> np.ndarray:
-    none = np.zeros((len(columns["actions"]), 1), bool)
-    return np.any([columns.get(key, none) != 0 for key in keys], axis=(0, 2))
+def read_flags(columns: dict) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which rows (N,) are flagged as terminal, as timeouts and as broken off."""
+    flags: dict = defaultdict(lambda: np.zeros(len(columns["actions"]), bool))
+    flags |= {key: column[:, 0] != 0 for key, column in columns.items()}
+    key = next((key for key in TERMINALS if key in columns), "terminals")
+    timeout = np.any([flags[key] for key in TIMEOUTS], axis=0)
+    return flags[key] & ~timeout if key == "dones" else flags[key], timeout, flags["broken_off"]
 
 
 def find_jumps(columns: dict) -> np.ndarray:
@@ -920,9 +935,15 @@ def find_jumps(columns: dict) -> np.ndarray:
 
 
 def find_ends(
-    terminal: np.ndarray, cut: np.ndarray, limit: int | None
+    terminal: np.ndarray, timeout: np.ndarray, breaks: np.ndarray, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's last row, and the rows that end a bootstrap. `cut` marks the other ends."""
+    """Each episode's last row, and the rows from which no value bootstraps."""
+    cut, unflagged = timeout | breaks, (breaks & ~timeout & ~terminal).sum()
+    if unflagged > (timeout[:-1].sum() or len(cut) / 2):  # so many that they are part of the task
+        cut = timeout
+    elif unflagged:
+        print(f"{unflagged} episodes end with no flag, where the log breaks")
+
     stays_up = terminal & np.append(terminal[1:], False) & ~cut
     falls, gaps = terminal & ~stays_up, np.diff(np.flatnonzero(cut[:-1]))
     last = cut | terminal
@@ -936,11 +957,10 @@ def find_ends(
     row = np.arange(len(last))
     age = row + 1 - np.maximum.accumulate(np.where(np.roll(last, 1), row, 0))
     at_limit = age % limit == 0 if limit else np.zeros_like(last)
-    if not cut[:-1].any() and (at_limit & ~last).any():
+    if not timeout[:-1].any() and (at_limit & ~last).any():
         print(f"No time limit is flagged, so episodes are cut at the env's: {limit} steps")
         last |= at_limit
-    at_limit &= terminal & last & ~np.roll(stays_up, 1)
-    if terminal[:-1][last[:-1]].all() and at_limit.any():  # the flag is a plain "done"
+    if at_limit.any() and (terminal & last & ~np.roll(stays_up, 1))[at_limit].all():
         print(f"Took {at_limit.sum()} terminal flags at step {limit} for the env's time limit")
         terminal = terminal & ~at_limit
     last[-1] = True
@@ -989,15 +1009,16 @@ def load_dataset(args: Args, needs: list[str]) -> tuple[Args, Dataset]:
         task |= spaces.task | {"scaling": choose_scaling(args, columns["observations"])}
         task["action_scaling"] = action_scaling(about.get("spaces", spaces).action)
 
-    terminal, cut = any_flag(columns, TERMINALS), any_flag(columns, TIMEOUTS)
+    terminal, timeout, broken_off = read_flags(columns)
     limit = env.spec.max_episode_steps if env and env.spec and not about else None
     jumps, after = find_jumps(columns), columns.get("next_observations")
-    last, terminated = find_ends(terminal, cut | jumps & (jumps.mean() < 0.5), limit)
-    at_limits = jumps[:-1][(last & ~terminated)[:-1]]
-    if "next_observations" not in needs or at_limits.size and not at_limits.any():
+    last, terminated = find_ends(terminal, timeout, jumps | broken_off, limit)
+    broken_off[-1] |= not (terminal[-1] or timeout[-1])
+    at_timeouts = jumps[:-1][(last & ~terminated)[:-1]]
+    if "next_observations" not in needs or at_timeouts.sum() < len(at_timeouts) / 2:
         after = None  # a logger that resets by itself wrote the next episode's start there
-    broken_off = any_flag(columns, ["broken_off"])
-    broken_off[-1] |= not (terminal[-1] or cut[-1])
+    task["ends"] = fingerprint([last, terminated, broken_off])
+    task["minari"] = about and (about.get("eval_env_spec") or about.get("env_spec") or "{}")
     reference = [float(about[key]) for key in ("ref_min_score", "ref_max_score") if key in about]
     dataset = Dataset(
         obs=standardise(columns["observations"], task["scaling"]),
@@ -1007,7 +1028,8 @@ def load_dataset(args: Args, needs: list[str]) -> tuple[Args, Dataset]:
         terminated=terminated,
         last=last,
         broken_off=broken_off,
-        task=task | {"reference": reference, "minari": bool(about), "ends": fingerprint([last])},
+        in_order=(jumps & ~last).mean() < 0.5,
+        task=task | {"reference": reference},
     )
     score = f", mean return {dataset.reward.sum() / last.sum():.1f}" if rewards else ""
     print(f"{name}: {len(last)} steps in {last.sum()} episodes{score}")
@@ -1042,7 +1064,8 @@ def open_evaluation(args: Args, task: dict) -> Iterator[Callable | None]:
         require(not args.eval_only, "this run has no env of its own: give an --env-id")
         yield None
         return
-    with make_env(args, args.env_id, film=args.capture_video) as env:
+    args = choose_env(args, {"env_spec": task.get("minari")})  # for --eval-only --env-id
+    with make_env(args, str(args.env_id), film=args.capture_video) as env:
         spaces = Spaces.from_task(task).fitted_to(env)
         if task.get("minari"):  # its bounds stand for the env's
             spaces.action = Spaces.of(env.observation_space, env.action_space).action
@@ -1365,7 +1388,7 @@ def evaluate_saved(run_dir: str) -> None:
         usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
     kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
-    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs), track=False))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
     with open_evaluation(args, config) as play:
         policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")

@@ -55,7 +55,7 @@ from common.atari import Atari
 def flag(default: Any, **rules: Any) -> Any:
     """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
 
-    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    A resume may change `free` flags, and the `total` unless one fixes it. A `size` costs memory.
     """
     return dataclasses.field(default=default, metadata=rules)
 
@@ -309,7 +309,7 @@ def descend(args: Args, state: State, grads: Params, lr: float) -> State:
 def update(
     args: Args, state: State, batch: Batch, lr: float, rng: np.random.Generator
 ) -> tuple[State, Metrics]:
-    """Epochs of Adam's steps on shuffled minibatches. The metrics are summed over those steps."""
+    """Epochs of Adam's steps on shuffled minibatches. It sums the metrics and counts "updates"."""
     variance, history = batch.target.var(), []
     of_rollout = {
         "losses/explained_variance": 1 - batch.advantage.var() / variance if variance else 0.0,
@@ -341,7 +341,7 @@ def train(args: Args) -> None:
         obs, _ = envs.reset(seed=[args.seed, run.step])  # a resumed run starts fresh games
         while not run.done:
             rng = np.random.default_rng([args.seed, run.step, 1])
-            lr = args.learning_rate * (1 - run.step / args.total_timesteps * args.anneal_lr)
+            lr = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
             batch, obs, games = collect(args, state, envs, obs, rng)
             state, metrics = update(args, state, batch, lr, rng)
             run.record(rows, state, metrics, ended=games)  # logs, saves and evaluates when due
@@ -772,7 +772,7 @@ def evaluate_saved(run_dir: str) -> None:
         usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
     kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
-    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs), track=False))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
     with open_evaluation(args, config) as play:
         policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")

@@ -68,7 +68,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 def flag(default: Any, **rules: Any) -> Any:
     """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
 
-    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    A resume may change `free` flags, and the `total` unless one fixes it. A `size` costs memory.
     """
     return dataclasses.field(default=default, metadata=rules)
 
@@ -111,7 +111,7 @@ class Args:
     hidden_sizes: tuple[int, ...] = flag((256, 256), above=0, size=True)
     """the actor's hidden layers"""
     dropout_rate: float = flag(0.0, at_least=0.002, at_most=0.99)
-    """dropout after each hidden layer, rounded to a multiple of 1/256"""
+    """dropout after each hidden layer, rounded to a multiple of 1/256; 0 is none"""
     policy_lr: float = flag(1e-3, above=0)
     """the learning rate"""
     cosine_decay: bool = flag(False, fixes_total=True)
@@ -210,7 +210,8 @@ def episodes_of(last: np.ndarray) -> Segments:
 
 def fragments(args: Args, dataset: "Dataset", episodes: Segments) -> np.ndarray:
     """The episodes that logging broke off, whose partial returns would rank them wrongly."""
-    cut = dataset.broken_off[dataset.last] & (episodes.length < episodes.length.max())
+    cut = dataset.broken_off[dataset.last]  # `last` marks each episode's last row
+    cut &= episodes.length < episodes.length.max()  # at full length, nothing is missing
     cut &= args.score == "episode" and not args.scores
     if cut.any():
         print(f"Left out {cut.sum()} episodes that were broken off, and so have no whole return")
@@ -219,6 +220,8 @@ def fragments(args: Args, dataset: "Dataset", episodes: Segments) -> np.ndarray:
 
 def ranked_segments(args: Args, dataset: "Dataset", reward: np.ndarray) -> Data:
     """Every whole window of each episode, or the episode itself if it is shorter than one."""
+    problem = "next_observations shows that the rows are not in order, an episode after another"
+    require(dataset.in_order or args.score == "none", problem)
     episodes = episodes_of(dataset.last)
     lengths = np.minimum(episodes.length, args.segment_length)
     episode = np.repeat(np.arange(len(lengths)), episodes.length)  # of each row
@@ -268,7 +271,7 @@ def cloning_loss(d: Array) -> tuple[Array, Metrics]:
 
 def preference_logit(reward: Array, mask: Array) -> Array:  # both (B, 2, steps)
     """Bradley-Terry: the log odds (B,) that a pair's first segment is preferred."""
-    total = jnp.where(mask, reward, 0).sum(axis=-1) / reward.shape[-1]
+    total = jnp.where(mask, reward, 0).sum(axis=-1) / reward.shape[-1]  # one scale for any length
     return total[:, 0] - total[:, 1]
 
 
@@ -394,9 +397,20 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
     return State(TrainState.create(apply_fn=actor.apply, params=params, tx=tx), key)
 
 
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. It sums the metrics and counts "updates"."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
 @partial(jax.jit, static_argnames="args", donate_argnames="state")
 def learn(args: Args, state: State, data: Data, num_updates: int) -> tuple[State, Metrics]:
-    """Some updates, over which the metrics are summed."""
+    """Any number of updates compiles to the same loop."""
 
     def step(state: State) -> tuple[State, Metrics]:
         return update(args, state, data, jax.random.fold_in(state.key, state.actor.step))
@@ -416,6 +430,7 @@ def train(args: Args) -> None:
     require(args.batch_size > 1 or args.score == "none", "a pair needs a --batch-size of 2 or more")
     require(not args.preferences or args.score != "none", "--score none ignores --preferences")
     own_rewards = not (args.scores or args.preferences or args.score == "none")
+    # This standardises the observations, and fills in the env if the dataset names one.
     args, dataset = load_dataset(args, needs=["rewards"] if own_rewards else [])
     reward, labels = rewards_to_rank_by(args, dataset)
     data = jax.device_put(ranked_segments(args, dataset, reward))
@@ -515,17 +530,6 @@ def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
         require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
 
 
-def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
-    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
-
-    def add_one(_: Array, totals: tuple) -> tuple:
-        carry, metrics = step(totals[0])
-        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
-
-    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
-    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
-
-
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -582,16 +586,17 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
         sys.path.append(os.getcwd())  # for module:Name-v0
     kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
-        env: Any = gym.make(env_id, **kwargs)
-    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
-        way_out = "scale by constants instead, with TransformObservation or TransformReward"
-        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
+        inner: Any = (env := gym.make(env_id, **kwargs))
+    problem = "running statistics, which no saved policy has; scale by constants instead"
+    while isinstance(inner, gym.Wrapper):
+        require(not getattr(inner, "update_running_mean", False), f"{env_id} keeps {problem}")
+        inner = inner.env
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+                inner.mujoco_renderer.camera_id = inner.model.camera("track").id
         with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -620,7 +625,7 @@ def camera(video: Path | None, fps: int) -> Any:
     return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
 
 
-TERMINALS = ("terminals", "terminations", "terminated", "dones")
+TERMINALS = ("terminals", "terminations", "terminated", "dones")  # the first one present counts
 TIMEOUTS = ("timeouts", "episode_terminals", "truncations", "truncated")
 OTHER_LAYOUTS = {
     "data": "robomimic's or Isaac Lab's episodes",
@@ -628,7 +633,7 @@ OTHER_LAYOUTS = {
     "acts": "imitation's rollouts",
     "episode_starts": "Stable-Baselines' rollouts",
 }
-HARMLESS_WRAPPERS = r"Record.*|.*Action|FlattenObservation|TimeLimit|OrderEnforcing"
+HARMLESS_WRAPPERS = r"Record.*|(Clip|Rescale)Action|FlattenObservation|TimeLimit|OrderEnforcing"
 
 
 @dataclasses.dataclass
@@ -642,6 +647,7 @@ class Dataset:
     terminated: np.ndarray  # (N,), no value bootstraps from here
     last: np.ndarray  # (N,), true on each episode's last row, however it ended
     broken_off: np.ndarray  # (N,), true on the last row of an episode that was logged in part
+    in_order: bool  # false if most rows do not follow from the one before
     task: dict  # for config.json
 
 
@@ -820,9 +826,13 @@ def unit_actions(action: np.ndarray, scaling: dict) -> np.ndarray:
     return unit.clip(-1, 1)
 
 
-def any_flag(columns: dict, keys: Iterable[str]) -> np.ndarray:
-    none = np.zeros((len(columns["actions"]), 1), bool)
-    return np.any([columns.get(key, none) != 0 for key in keys], axis=(0, 2))
+def read_flags(columns: dict) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which rows (N,) are flagged as terminal, as timeouts and as broken off."""
+    flags: dict = defaultdict(lambda: np.zeros(len(columns["actions"]), bool))
+    flags |= {key: column[:, 0] != 0 for key, column in columns.items()}
+    key = next((key for key in TERMINALS if key in columns), "terminals")
+    timeout = np.any([flags[key] for key in TIMEOUTS], axis=0)
+    return flags[key] & ~timeout if key == "dones" else flags[key], timeout, flags["broken_off"]
 
 
 def find_jumps(columns: dict) -> np.ndarray:
@@ -836,9 +846,15 @@ def find_jumps(columns: dict) -> np.ndarray:
 
 
 def find_ends(
-    terminal: np.ndarray, cut: np.ndarray, limit: int | None
+    terminal: np.ndarray, timeout: np.ndarray, breaks: np.ndarray, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's last row, and the rows that end a bootstrap. `cut` marks the other ends."""
+    """Each episode's last row, and the rows from which no value bootstraps."""
+    cut, unflagged = timeout | breaks, (breaks & ~timeout & ~terminal).sum()
+    if unflagged > (timeout[:-1].sum() or len(cut) / 2):  # so many that they are part of the task
+        cut = timeout
+    elif unflagged:
+        print(f"{unflagged} episodes end with no flag, where the log breaks")
+
     stays_up = terminal & np.append(terminal[1:], False) & ~cut
     falls, gaps = terminal & ~stays_up, np.diff(np.flatnonzero(cut[:-1]))
     last = cut | terminal
@@ -852,11 +868,10 @@ def find_ends(
     row = np.arange(len(last))
     age = row + 1 - np.maximum.accumulate(np.where(np.roll(last, 1), row, 0))
     at_limit = age % limit == 0 if limit else np.zeros_like(last)
-    if not cut[:-1].any() and (at_limit & ~last).any():
+    if not timeout[:-1].any() and (at_limit & ~last).any():
         print(f"No time limit is flagged, so episodes are cut at the env's: {limit} steps")
         last |= at_limit
-    at_limit &= terminal & last & ~np.roll(stays_up, 1)
-    if terminal[:-1][last[:-1]].all() and at_limit.any():  # the flag is a plain "done"
+    if at_limit.any() and (terminal & last & ~np.roll(stays_up, 1))[at_limit].all():
         print(f"Took {at_limit.sum()} terminal flags at step {limit} for the env's time limit")
         terminal = terminal & ~at_limit
     last[-1] = True
@@ -905,15 +920,16 @@ def load_dataset(args: Args, needs: list[str]) -> tuple[Args, Dataset]:
         task |= spaces.task | {"scaling": choose_scaling(args, columns["observations"])}
         task["action_scaling"] = action_scaling(about.get("spaces", spaces).action)
 
-    terminal, cut = any_flag(columns, TERMINALS), any_flag(columns, TIMEOUTS)
+    terminal, timeout, broken_off = read_flags(columns)
     limit = env.spec.max_episode_steps if env and env.spec and not about else None
     jumps, after = find_jumps(columns), columns.get("next_observations")
-    last, terminated = find_ends(terminal, cut | jumps & (jumps.mean() < 0.5), limit)
-    at_limits = jumps[:-1][(last & ~terminated)[:-1]]
-    if "next_observations" not in needs or at_limits.size and not at_limits.any():
+    last, terminated = find_ends(terminal, timeout, jumps | broken_off, limit)
+    broken_off[-1] |= not (terminal[-1] or timeout[-1])
+    at_timeouts = jumps[:-1][(last & ~terminated)[:-1]]
+    if "next_observations" not in needs or at_timeouts.sum() < len(at_timeouts) / 2:
         after = None  # a logger that resets by itself wrote the next episode's start there
-    broken_off = any_flag(columns, ["broken_off"])
-    broken_off[-1] |= not (terminal[-1] or cut[-1])
+    task["ends"] = fingerprint([last, terminated, broken_off])
+    task["minari"] = about and (about.get("eval_env_spec") or about.get("env_spec") or "{}")
     reference = [float(about[key]) for key in ("ref_min_score", "ref_max_score") if key in about]
     dataset = Dataset(
         obs=standardise(columns["observations"], task["scaling"]),
@@ -923,7 +939,8 @@ def load_dataset(args: Args, needs: list[str]) -> tuple[Args, Dataset]:
         terminated=terminated,
         last=last,
         broken_off=broken_off,
-        task=task | {"reference": reference, "minari": bool(about), "ends": fingerprint([last])},
+        in_order=(jumps & ~last).mean() < 0.5,
+        task=task | {"reference": reference},
     )
     score = f", mean return {dataset.reward.sum() / last.sum():.1f}" if rewards else ""
     print(f"{name}: {len(last)} steps in {last.sum()} episodes{score}")
@@ -958,7 +975,8 @@ def open_evaluation(args: Args, task: dict) -> Iterator[Callable | None]:
         require(not args.eval_only, "this run has no env of its own: give an --env-id")
         yield None
         return
-    with make_env(args, args.env_id, film=args.capture_video) as env:
+    args = choose_env(args, {"env_spec": task.get("minari")})  # for --eval-only --env-id
+    with make_env(args, str(args.env_id), film=args.capture_video) as env:
         spaces = Spaces.from_task(task).fitted_to(env)
         if task.get("minari"):  # its bounds stand for the env's
             spaces.action = Spaces.of(env.observation_space, env.action_space).action
@@ -1352,7 +1370,7 @@ def evaluate_saved(run_dir: str) -> None:
         usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
     kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
-    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs), track=False))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
     with open_evaluation(args, config) as play:
         policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")

@@ -66,7 +66,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 def flag(default: Any, **rules: Any) -> Any:
     """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
 
-    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    A resume may change `free` flags, and the `total` unless one fixes it. A `size` costs memory.
     """
     return dataclasses.field(default=default, metadata=rules)
 
@@ -216,7 +216,8 @@ class Actor(nn.Module):
         if theta_key is None:  # the distribution over all theta, for the losses
             return tanh_normal(mean, jnp.sqrt(features**2 @ sigma**2 + 1e-6))
         theta = sigma * jax.random.normal(theta_key, (len(obs), *sigma.shape))  # one for each env
-        return tanh_normal(mean + jnp.einsum("ef,efa->ea", features, theta), std=0.0)
+        noise = jnp.einsum("ef,efa->ea", features, theta)
+        return tanh_normal(mean + noise, std=0.0)  # given theta: one action, and no density
 
 
 class Critic(nn.Module):
@@ -409,8 +410,19 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
     return state.replace(buffer=buffer, rollout_steps=steps, rollout_episodes=episodes), num_updates
 
 
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. It sums the metrics and counts "updates"."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
 def learn(args: Args, state: State, num_updates: Array) -> tuple[State, Metrics]:
-    """Update on fresh batches. The metrics are summed over the updates."""
+    """Update on fresh batches. Any number of updates compiles to the same loop."""
 
     def sample_and_update(agent: Agent) -> tuple[Agent, Metrics]:
         batch_key, key = jax.random.split(jax.random.fold_in(state.learn_key, agent.actor.step))
@@ -467,7 +479,7 @@ def true_next_obs(obs: np.ndarray, info: dict) -> np.ndarray:
 
 def train(args: Args) -> None:
     """`run.record` logs, saves and evaluates when they are due."""
-    require(args.sde_sample_freq, "--sde-sample-freq must be -1 or above 0")
+    require(args.sde_sample_freq != 0, "--sde-sample-freq must be -1 or above 0")
     if args.total_timesteps <= args.learning_starts:
         print("Nothing will be learned: --total-timesteps is within --learning-starts")
     with open_envs(args) as (envs, spaces), open_run(args, spaces.task) as run, saving_dataset(run):
@@ -573,17 +585,6 @@ def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
         require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
 
 
-def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
-    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
-
-    def add_one(_: Array, totals: tuple) -> tuple:
-        carry, metrics = step(totals[0])
-        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
-
-    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
-    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
-
-
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -640,16 +641,17 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
         sys.path.append(os.getcwd())  # for module:Name-v0
     kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
-        env: Any = gym.make(env_id, **kwargs)
-    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
-        way_out = "scale by constants instead, with TransformObservation or TransformReward"
-        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
+        inner: Any = (env := gym.make(env_id, **kwargs))
+    problem = "running statistics, which no saved policy has; scale by constants instead"
+    while isinstance(inner, gym.Wrapper):
+        require(not getattr(inner, "update_running_mean", False), f"{env_id} keeps {problem}")
+        inner = inner.env
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+                inner.mujoco_renderer.camera_id = inner.model.camera("track").id
         with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -1104,7 +1106,7 @@ def evaluate_saved(run_dir: str) -> None:
         usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
     kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
-    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs), track=False))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
     with open_evaluation(args, config) as play:
         policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")

@@ -60,7 +60,7 @@ from common.pure_envs import Functional, Gymnax, PureEnv, find_gymnax
 def flag(default: Any, **rules: Any) -> Any:
     """A field of Args with its rules: a range, and the other flags or the `extra` that it `needs`.
 
-    A resumed run may change only `free` flags, and its `total`. A `size` costs memory.
+    A resume may change `free` flags, and the `total` unless one fixes it. A `size` costs memory.
     """
     return dataclasses.field(default=default, metadata=rules)
 
@@ -317,7 +317,7 @@ class ReplayBuffer(struct.PyTreeNode):
 
 def loss_mask(first: Array, one_episode: bool) -> Array:
     """Which steps (T, B) give a loss, from `first` (T + 1, B): those that have a next step."""
-    ends = first[1:]
+    ends = first[1:]  # the row after it starts another episode
     return ends.cumsum(axis=0) == 0 if one_episode else ~ends
 
 
@@ -460,14 +460,26 @@ def store(state: State, action: Array, outcome: Outcome) -> tuple[State, Step]:
     """Add what each env showed, and any new episode's start. Returns the step to act on next."""
     no = jnp.zeros_like(outcome.done)
     arrival = Step(outcome.obs, action, outcome.reward, outcome.terminated, first=no)
-    start = Step.start(outcome.acting_obs, action.shape[-1])
+    start = Step.start(outcome.acting_obs, action.shape[-1])  # where done, an env has been reset
     buffer = state.buffer.add(arrival).add(start, where=outcome.done)
-    step = jax.tree.map(partial(jax.vmap(jnp.where), outcome.done), start, arrival)  # env by env
+    start_where_done = partial(jax.vmap(jnp.where), outcome.done)
+    step = jax.tree.map(start_where_done, start, arrival)
     return state.replace(buffer=buffer, steps=state.steps + 1), step
 
 
+def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
+    """`carry, metrics = step(carry)`, `count` times. It sums the metrics and counts "updates"."""
+
+    def add_one(_: Array, totals: tuple) -> tuple:
+        carry, metrics = step(totals[0])
+        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
+
+    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
+    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
+
+
 def learn(args: Args, state: State) -> tuple[State, Metrics]:
-    """Take the updates that are due, on fresh windows. The metrics are summed over the updates."""
+    """Take the updates that are due, on fresh windows."""
 
     def sample_and_update(agent: Agent) -> tuple[Agent, Metrics]:
         batch_key, key = jax.random.split(jax.random.fold_in(state.learn_key, agent.actor.step))
@@ -509,7 +521,7 @@ def blank_carry(args: Args, count: int, action_size: int) -> tuple:
 def begin(
     args: Args, state: State, env_state: Any, obs: Array, action_size: int
 ) -> tuple[State, Episodes]:
-    """Store each env's first observation, which also closes whatever the buffer held before."""
+    """Store each env's first observation. After a resume, that ends the stored episodes too."""
     step, memory = Step.start(obs, action_size), jnp.zeros((args.num_envs, args.memory_size))
     state = state.replace(buffer=state.buffer.add(step))
     return state, Episodes(env_state, *act(args, state, step, memory))
@@ -656,17 +668,6 @@ def require_memory_for(function: Callable, args: Args, *inputs: Any) -> None:
         require_memory(args, use.argument_size_in_bytes + use.temp_size_in_bytes)
 
 
-def repeat(count: Array | int, step: Callable, carry: Any) -> tuple[Any, Metrics]:
-    """`carry, metrics = step(carry)`, `count` times. Any count compiles to the same loop."""
-
-    def add_one(_: Array, totals: tuple) -> tuple:
-        carry, metrics = step(totals[0])
-        return carry, optax.tree.add(totals[1], {"updates": 1} | metrics)
-
-    zeros = dict.fromkeys(["updates", *jax.eval_shape(step, carry)[1]], jnp.float32(0))
-    return jax.lax.fori_loop(0, count, add_one, (carry, zeros))
-
-
 MAX_EVAL_STEPS = 10_000  # for an env with no time limit of its own
 
 
@@ -723,16 +724,17 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
         sys.path.append(os.getcwd())  # for module:Name-v0
     kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
     with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
-        env: Any = gym.make(env_id, **kwargs)
-    if env.has_wrapper_attr("update_running_mean") and env.get_wrapper_attr("update_running_mean"):
-        way_out = "scale by constants instead, with TransformObservation or TransformReward"
-        raise BadInput(f"{env_id} keeps running statistics, which a saved policy lacks: {way_out}")
+        inner: Any = (env := gym.make(env_id, **kwargs))
+    problem = "running statistics, which no saved policy has; scale by constants instead"
+    while isinstance(inner, gym.Wrapper):
+        require(not getattr(inner, "update_running_mean", False), f"{env_id} keeps {problem}")
+        inner = inner.env
     if film:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         if not any("camera" in name for name in kwargs):  # the default one lets a runner escape
             with suppress(AttributeError, KeyError):  # not MuJoCo, or no such camera
-                env.unwrapped.mujoco_renderer.camera_id = env.unwrapped.model.camera("track").id
+                inner.mujoco_renderer.camera_id = inner.model.camera("track").id
         with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
@@ -1149,7 +1151,7 @@ def evaluate_saved(run_dir: str) -> None:
         usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
     kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
-    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs)))
+    check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs), track=False))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
     with open_evaluation(args, config) as play:
         policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")

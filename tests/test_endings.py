@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import numpy as np
@@ -289,7 +290,7 @@ def test_envs_with_ways_of_their_own_train(script, env):
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
-        ("--env-id toy_envs:Whitened-v0", "TransformObservation"),
+        ("--env-id toy_envs:Whitened-v0", "scale by constants"),
         ("--env-id toy_envs:Rescored-v0", "running statistics"),
         ("""--env-kwargs '{"mood": "boundless"}'""", "unbounded"),
         ("""--env-kwargs '{"mood": "misconfigured"}'""", "KeyError: 'host' (toy_envs.py, line"),
@@ -304,6 +305,12 @@ def test_eval_only_adds_to_the_runs_env_kwargs_and_refuses_what_it_cannot_use(sc
     cli(script, f"""{flags(script)} --env-kwargs '{{"pay": 3}}'""")
     cli(script, """--eval-only --run-dir run --env-kwargs '{"max_episode_steps": 2}'""")
     assert "returns: [6.0]" in capsys.readouterr().out
+    config = json.loads(Path("run/config.json").read_text())
+    Path("run/config.json").write_text(
+        json.dumps(config | {"args": config["args"] | {"track": True}})
+    )
+    with mock.patch("importlib.util.find_spec", return_value=None):  # a machine without wandb
+        cli(script, "--eval-only --run-dir run")
     unusable = "--save-dataset data.npz" if script is sac else "--hidden-sizes 9"
     assert unusable.split()[0] in refusal(script, f"--eval-only --run-dir run {unusable}", capsys)
 

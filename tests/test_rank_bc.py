@@ -92,6 +92,7 @@ def segments(score, reward=(1, 2, 4, 8, 16, -1, 0, 0, 3), broken_off=()):
     """Episodes of 5, 1 and 3 steps, in segments of 3."""
     last = np.isin(np.arange(9), [4, 5, 8])
     dataset = SimpleNamespace(obs=np.arange(9.0)[:, None], action=np.zeros((9, 1)), last=last)
+    dataset.in_order = True
     dataset.broken_off = np.isin(np.arange(9), broken_off)
     return rank.ranked_segments(rank.Args(score=score, segment_length=3), dataset, np.array(reward))
 

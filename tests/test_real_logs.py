@@ -67,6 +67,8 @@ def ways_to_write(log):
         "timeouts never set": {"timeouts": 0 * timeouts},
         "one done flag": bare | {"dones": ends},
         "done beside timeouts": {"terminals": ends},
+        "a done flag as well": {"dones": ends},
+        "Stable-Baselines' names": {"terminals": None, "dones": ends},
         "reset observations": {"next_observations": rolled},
         "reset observations and no timeouts": {"next_observations": rolled, "timeouts": None},
     }
@@ -111,6 +113,34 @@ def test_a_flag_that_stays_up_ends_each_bootstrap_and_splits_no_episode(episode,
     data = load(write(log, **changes))
     assert np.array_equal(data.last, log["timeouts"])
     assert np.array_equal(data.terminated, flags)
+
+
+@pytest.mark.parametrize("way", ["one done flag", "reset observations and no timeouts"])
+def test_a_join_between_two_logs_ends_one_episode_and_changes_no_other(way):
+    log = episodes([6, 6, 6, 4, 6, 6], False)
+    written = log | ways_to_write(log)[way]
+    written["next_observations"][21] = 9  # the first log stopped here, with no flag
+    if "dones" in written:
+        written["dones"][21] = False
+    data = load(write(written))
+    assert np.array_equal(data.last, log["timeouts"]) and not data.terminated.any()
+    assert (data.next_obs is None) == ("reset" in way)
+
+
+def test_jumps_that_are_part_of_the_task_end_nothing_and_shuffled_rows_are_not_ranked(capsys):
+    log = episodes([6] * 9, False)
+    log["next_observations"][1::2, 1] += 1  # as when a goal is drawn again
+    assert np.array_equal(load(write(log)).last, log["timeouts"])
+    order = np.random.default_rng(0).permutation(54)
+    name = write({key: column[order] for key, column in log.items()})
+    assert len(cql.transitions(cql.Args(), load(name)).obs) == 54
+    assert "not in order" in refusal(rank, f"--dataset {name}", capsys)
+
+
+def test_a_change_to_any_flag_makes_it_another_dataset():
+    log = episodes([6, 3, 6], False) | {"terminals": None}
+    changes = [{}, {"terminations": np.arange(15) == 8}, {"broken_off": np.arange(15) == 8}]
+    assert len({json.dumps(load(write(log, **change)).task) for change in changes}) == 3
 
 
 def test_episodes_of_one_step_stay_apart():
@@ -158,7 +188,8 @@ def test_any_unit_offset_or_wild_value_teaches_the_task(script, disguise, wild):
 
 def test_a_policy_trained_with_no_env_keeps_its_precision_in_and_out():
     log = episodes([6] * 60, False)
-    name = write(log, observations=log["observations"] + 3e9, actions=log["actions"] + 7e8)
+    shifted = {"observations": log["observations"] + 3e9, "actions": log["actions"] + 7e8}
+    name = write(log, next_observations=None, **shifted)
     score(rank, f"--dataset {name}")
     assert rank.load_policy("run")([3e9 + 0.4, 3e9])[0] - 7e8 == approx(0.4, abs=0.1)
 
@@ -217,6 +248,18 @@ def test_a_minari_dataset_is_evaluated_on_the_task_that_it_was_made_for(script, 
     mean = score(script, f"{flags} {env_id} {as_cloning(script)} --total-updates 2")
     assert result("run")["eval_returns"][0] == play(task, script.load_policy("run"), 1_000_000)
     assert curve("run", "eval/normalized_score") == [(2, approx(100 * (mean + 1)))]
+
+
+def test_a_minari_datasets_task_is_kept_when_its_env_is_named_only_later(capsys, monkeypatch):
+    task = gym.make("Aim-v0", max_episode_steps=2, bound=3.0)
+    flags = record(gym.make("Aim-v0"), lambda obs: obs[:1], eval_env=task)
+    with monkeypatch.context() as patch:
+        patch.delitem(gym.registry, "Aim-v0")
+        assert score(rank, f"{flags} --score none") is None
+    cli(rank, "--eval-only --run-dir run --env-id toy_envs:Aim-v0 --eval-episodes 1")
+    policy = rank.load_policy("run")
+    expected = play(task, lambda obs: 3 * policy(obs), 1_000_000)
+    assert json.loads(capsys.readouterr().out.split("returns: ")[1]) == approx([expected], abs=1e-5)
 
 
 @both
