@@ -93,7 +93,7 @@ def test_a_preset_has_valid_commands_for_all_five_scripts_with_datasets_first(pr
         if "--seed" not in flags or value(flags, "--seed") == "1":
             script = importlib.import_module(Path(path).stem)
             args = tyro.cli(script.Args, args=flags)
-            script.check_args(args)
+            script.check_flags(args)
             datasets.add(getattr(args, "save_dataset", None))
             assert getattr(args, "dataset", None) in datasets
     assert not OUT.exists()
