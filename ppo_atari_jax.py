@@ -279,7 +279,7 @@ def mean_over_pieces(fn: Callable, args: Args, state: State, batch: Batch) -> An
     The loop is Python's because, on a CPU, XLA convolves many times slower inside its own.
     """
     rows, total = len(batch.action), None
-    size = 32 if jax.default_backend() == "cpu" else rows
+    size = 64 if jax.default_backend() == "cpu" else rows
     for start in range(0, rows, size):
         piece = jax.tree.map(itemgetter(slice(start, start + size)), batch)
         total = add_share(fn, args, state, piece, len(piece.action) / rows, total)

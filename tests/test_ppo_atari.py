@@ -119,7 +119,7 @@ def test_the_first_minibatch_has_a_ratio_of_one_and_every_minibatch_is_reported(
 def test_the_gradient_summed_over_pieces_is_the_whole_minibatchs(norm_adv):
     changes = {"norm_adv": norm_adv, "num_minibatches": 1, "max_grad_norm": 1e9}
     args, state, whole = ppo.Args(**SMALL | changes), initial_state(), rollout()[0]
-    first_moment = learn(**changes)[0].opt_state[1][0].mu  # from pieces of 32, 32 and 16 rows
+    first_moment = learn(**changes)[0].opt_state[1][0].mu  # from pieces of 64 and 16 rows
     if norm_adv:
         whole = whole.replace(
             advantage=(whole.advantage - whole.advantage.mean()) / whole.advantage.std(ddof=1)
