@@ -112,6 +112,8 @@ class Args:
     """the learning rate of the critics and the Lagrange multiplier"""
     optimizer: Literal["adam", "sgd"] = "adam"
     """the optimizer of every model"""
+    bfloat16: bool = False
+    """multiply between hidden layers in bfloat16: faster on a CPU with avx512_bf16, else slower"""
     autotune: bool = True
     """tune the temperature alpha towards the target entropy"""
     alpha_multiplier: float = flag(1.0, at_least=0)
@@ -176,14 +178,35 @@ LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 NUM_CRITICS = 2
 
 
+@jax.custom_vjp
+def bfloat16_product(x: Array, w: Array) -> Array:
+    """x @ w. It and both of its gradients multiply in bfloat16, and add up in float32."""
+    x, w = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+    return jnp.matmul(x, w, preferred_element_type=jnp.float32)
+
+
+def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
+    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+
+
+bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)
+
+
+def dense(size: int, bfloat16: bool, use_bias: bool = True) -> nn.Dense:
+    product = (lambda x, w, *_, **__: bfloat16_product(x, w)) if bfloat16 else None
+    return nn.Dense(size, use_bias, dot_general=product)
+
+
 class MLP(nn.Module):
     hidden_sizes: tuple[int, ...]
     output_size: int
+    bfloat16: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        for size in self.hidden_sizes:
-            x = nn.relu(nn.Dense(size)(x))
+        for layer, size in enumerate(self.hidden_sizes):
+            x = nn.relu(dense(size, self.bfloat16 and layer > 0)(x))
         return nn.Dense(self.output_size)(x)
 
 
@@ -199,7 +222,7 @@ class Actor(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array) -> distrax.Transformed:
-        output = MLP(self.args.hidden_sizes, 2 * self.action_size)(obs)
+        output = MLP(self.args.hidden_sizes, 2 * self.action_size, self.args.bfloat16)(obs)
         mean, log_std = jnp.split(output, 2, axis=-1)
         return tanh_normal(mean, jnp.exp((log_std - 1).clip(LOG_STD_MIN, LOG_STD_MAX)))
 
@@ -215,7 +238,7 @@ class Critics(nn.Module):
         x = jnp.concatenate(parts, axis=-1).reshape(NUM_CRITICS, math.prod(shape[1:]), -1)
         ensemble = nn.vmap(MLP, variable_axes={"params": 0}, split_rngs={"params": True})
         hidden_sizes = self.args.critic_hidden_sizes or self.args.hidden_sizes
-        return ensemble(hidden_sizes, 1)(x).reshape(shape)
+        return ensemble(hidden_sizes, 1, self.args.bfloat16)(x).reshape(shape)
 
 
 class Transition(struct.PyTreeNode):
@@ -512,8 +535,8 @@ def learn(args: Args, state: State, data: Transition, num_updates: int) -> tuple
 
 @partial(jax.jit, static_argnames=("args", "action_size"))
 def deterministic_action(args: Args, action_size: int, params: Params, obs: Array) -> Array:
-    """What evaluation and `load_policy` do."""
-    policy: Any = Actor(args, action_size).apply(params, obs)
+    """What evaluation and `load_policy` do, always in float32."""
+    policy: Any = Actor(dataclasses.replace(args, bfloat16=False), action_size).apply(params, obs)
     return jnp.tanh(policy.distribution.mean())
 
 

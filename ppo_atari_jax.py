@@ -259,7 +259,7 @@ def collect(
     log_prob, value, reward, final_value, score, length = np.zeros((6, *shape), np.float32)
     terminated, truncated = np.empty((2, *shape), bool)
     for t, seed in enumerate(rng.integers(2**31, size=args.num_steps).tolist()):
-        frames[t], (action[t], log_prob[t], value[t]) = obs, act(state, obs, seed)
+        frames[t], (action[t], log_prob[t], value[t]) = obs, jax.device_get(act(state, obs, seed))
         obs, reward[t], terminated[t], truncated[t], info = envs.step(action[t])
         score[t], length[t] = info["score"], info["length"] * info["game_over"]
         if truncated[t].any():
@@ -271,6 +271,15 @@ def collect(
     batch = Batch(frames, action, log_prob, value, advantage, target=advantage + value)
     batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
     return batch, obs, {"return": score, "length": length}
+
+
+@partial(jax.jit, static_argnames="args")
+def pick(args: Args, batch: Batch, rows: np.ndarray) -> Batch:
+    """A minibatch, with its advantages standardised."""
+    minibatch = jax.tree.map(itemgetter(rows), batch)
+    centred = minibatch.advantage - minibatch.advantage.mean()
+    standardised = minibatch.replace(advantage=centred / (centred.std(ddof=1) + 1e-8))
+    return standardised if args.norm_adv else minibatch
 
 
 def mean_over_pieces(fn: Callable, args: Args, state: State, batch: Batch) -> Any:
@@ -317,17 +326,15 @@ def update(
         "losses/mean_target": batch.target.mean(),
         "losses/mean_advantage": batch.advantage.mean(),
     }
+    batch = jax.device_put(batch)  # once, and nothing is read back until the last epoch ends
     for _ in range(args.update_epochs):
         for rows in np.split(rng.permutation(len(batch.action)), args.num_minibatches):
-            minibatch = jax.tree.map(itemgetter(rows), batch)
-            if args.norm_adv:
-                centred = minibatch.advantage - minibatch.advantage.mean()
-                minibatch = minibatch.replace(advantage=centred / (centred.std(ddof=1) + 1e-8))
-            grads, (kl, metrics) = mean_over_pieces(gradient, args, state, minibatch)
+            grads, (kl, metrics) = mean_over_pieces(gradient, args, state, pick(args, batch, rows))
             state = descend(args, state, grads, lr)
             history.append(metrics | of_rollout | {"charts/learning_rate": lr, "updates": 1})
         if args.target_kl is not None and kl > args.target_kl:
             break
+    history = jax.device_get(history)
     return state, jax.tree.map(lambda *values: np.sum(values, dtype=np.float32), *history)
 
 

@@ -116,6 +116,8 @@ class Args:
     """the learning rate"""
     cosine_decay: bool = flag(False, fixes_total=True)
     """decay the learning rate to 0 over --total-updates"""
+    bfloat16: bool = False
+    """multiply between hidden layers in bfloat16: faster on a CPU with avx512_bf16, else slower"""
 
     run_dir: str | None = flag(None, free=True)
     """the run's folder; give it again to resume; None is a new one under runs/"""
@@ -145,6 +147,26 @@ Params = Any  # a pytree of arrays
 Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 
 
+@jax.custom_vjp
+def bfloat16_product(x: Array, w: Array) -> Array:
+    """x @ w. It and both of its gradients multiply in bfloat16, and add up in float32."""
+    x, w = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+    return jnp.matmul(x, w, preferred_element_type=jnp.float32)
+
+
+def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
+    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+
+
+bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)
+
+
+def dense(size: int, bfloat16: bool, use_bias: bool = True) -> nn.Dense:
+    product = (lambda x, w, *_, **__: bfloat16_product(x, w)) if bfloat16 else None
+    return nn.Dense(size, use_bias, dot_general=product)
+
+
 def dropout(x: Array, rate: float, key: Array) -> Array:
     # Random bits cost as much as the network, so each unit gets 8 of them, not 32.
     words = jax.random.bits(key, (math.ceil(x.size / 4),), jnp.uint32)
@@ -162,7 +184,7 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, x: Array, key: Array | None = None) -> Array:
         for layer, size in enumerate(self.args.hidden_sizes):
-            x = nn.relu(nn.Dense(size)(x))
+            x = nn.relu(dense(size, self.args.bfloat16 and layer > 0)(x))
             if key is not None and self.args.dropout_rate:
                 x = dropout(x, self.args.dropout_rate, jax.random.fold_in(key, layer))
         return jnp.tanh(nn.Dense(self.action_size)(x))
@@ -420,8 +442,8 @@ def learn(args: Args, state: State, data: Data, num_updates: int) -> tuple[State
 
 @partial(jax.jit, static_argnames=("args", "action_size"))
 def deterministic_action(args: Args, action_size: int, params: Params, obs: Array) -> Any:
-    """What evaluation and `load_policy` do."""
-    return Actor(args, action_size).apply(params, obs)
+    """What evaluation and `load_policy` do, always in float32."""
+    return Actor(dataclasses.replace(args, bfloat16=False), action_size).apply(params, obs)
 
 
 def train(args: Args) -> None:

@@ -138,6 +138,8 @@ class Args:
     """critics in the ensemble; their minimum is the value"""
     layer_norm: bool = False
     """normalise the critics' hidden layers"""
+    bfloat16: bool = False
+    """multiply between hidden layers in bfloat16: faster on a CPU with avx512_bf16, else slower"""
 
     save_dataset: str | None = flag(None, free=True)
     """when the run stops, write the buffer to this new .npz, .h5 or .hdf5 file, in D4RL's layout"""
@@ -172,14 +174,35 @@ Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
 
 
+@jax.custom_vjp
+def bfloat16_product(x: Array, w: Array) -> Array:
+    """x @ w. It and both of its gradients multiply in bfloat16, and add up in float32."""
+    x, w = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+    return jnp.matmul(x, w, preferred_element_type=jnp.float32)
+
+
+def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
+    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+
+
+bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)
+
+
+def dense(size: int, bfloat16: bool, use_bias: bool = True) -> nn.Dense:
+    product = (lambda x, w, *_, **__: bfloat16_product(x, w)) if bfloat16 else None
+    return nn.Dense(size, use_bias, dot_general=product)
+
+
 class MLP(nn.Module):
     hidden_sizes: tuple[int, ...]
+    bfloat16: bool = False
     layer_norm: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        for size in self.hidden_sizes:
-            x = nn.Dense(size)(x)
+        for layer, size in enumerate(self.hidden_sizes):
+            x = dense(size, self.bfloat16 and layer > 0)(x)
             x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
         return x
 
@@ -203,7 +226,7 @@ class Actor(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array, theta_key: Array | None = None) -> distrax.Transformed:
-        features = MLP(self.args.hidden_sizes)(obs)
+        features = MLP(self.args.hidden_sizes, self.args.bfloat16)(obs)
         if not self.args.use_sde:
             mean, log_std = jnp.split(nn.Dense(2 * self.action_size)(features), 2, axis=-1)
             log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
@@ -225,7 +248,8 @@ class Critic(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return nn.Dense(1)(MLP(self.args.hidden_sizes, self.args.layer_norm)(x)).squeeze(-1)
+        features = MLP(self.args.hidden_sizes, self.args.bfloat16, self.args.layer_norm)(x)
+        return nn.Dense(1)(features).squeeze(-1)
 
 
 class Critics(nn.Module):
@@ -447,8 +471,8 @@ def act(args: Args, state: State, obs: Array) -> Array:
 
 @partial(jax.jit, static_argnames=("args", "action_size"))
 def deterministic_action(args: Args, action_size: int, params: Params, obs: Array) -> Array:
-    """What evaluation and `load_policy` do."""
-    policy: Any = Actor(args, action_size).apply(params, obs)
+    """What evaluation and `load_policy` do, always in float32."""
+    policy: Any = Actor(dataclasses.replace(args, bfloat16=False), action_size).apply(params, obs)
     return jnp.tanh(policy.distribution.mean())
 
 

@@ -132,6 +132,8 @@ class Args:
     """critics in the ensemble; their minimum is the value"""
     layer_norm: bool = False
     """normalise the critics' hidden layers"""
+    bfloat16: bool = False
+    """multiply between hidden layers in bfloat16: faster on a CPU with avx512_bf16, else slower"""
 
     eval_env_id: str | None = flag(None, free=True)
     """the env to evaluate on; None is --env-id"""
@@ -186,14 +188,35 @@ class Step(struct.PyTreeNode):
         return jax.tree.map(lambda x: x[index], self)
 
 
+@jax.custom_vjp
+def bfloat16_product(x: Array, w: Array) -> Array:
+    """x @ w. It and both of its gradients multiply in bfloat16, and add up in float32."""
+    x, w = x.astype(jnp.bfloat16), w.astype(jnp.bfloat16)
+    return jnp.matmul(x, w, preferred_element_type=jnp.float32)
+
+
+def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
+    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+
+
+bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)
+
+
+def dense(size: int, bfloat16: bool, use_bias: bool = True) -> nn.Dense:
+    product = (lambda x, w, *_, **__: bfloat16_product(x, w)) if bfloat16 else None
+    return nn.Dense(size, use_bias, dot_general=product)
+
+
 class MLP(nn.Module):
     hidden_sizes: tuple[int, ...]
+    bfloat16: bool = False
     layer_norm: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        for size in self.hidden_sizes:
-            x = nn.Dense(size)(x)
+        for layer, size in enumerate(self.hidden_sizes):
+            x = dense(size, self.bfloat16 and layer > 0)(x)
             x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
         return x
 
@@ -203,12 +226,12 @@ def split_gates(x: Array) -> list[Array]:
     return jnp.split(jax.lax.optimization_barrier(x), 3, axis=-1)
 
 
-def gru(weights: Array, memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+def gru(recur: Callable, memory: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
     """A step of the GRU (Cho et al., arXiv 1406.1078), which forgets at an episode's start."""
     x, first = inputs  # (B, 3 * units), already multiplied by the input's weights, and (B,)
     memory = jnp.where(first[:, None], 0, memory)
     x_reset, x_keep, x_new = split_gates(x)
-    h_reset, h_keep, h_new = jnp.split(memory @ weights, 3, axis=-1)
+    h_reset, h_keep, h_new = jnp.split(recur(memory), 3, axis=-1)
     reset, keep = nn.sigmoid(x_reset + h_reset), nn.sigmoid(x_keep + h_keep)
     memory = keep * memory + (1 - keep) * jnp.tanh(x_new + reset * h_new)
     return memory, memory
@@ -225,11 +248,13 @@ class History(nn.Module):
         units = self.args.memory_size
         seen = steps.obs[..., self.args.observe or slice(None)]
         x = jnp.concatenate([seen, steps.prev_action], axis=-1)
-        encode = nn.Sequential([MLP((units,)), nn.Dense(3 * units)])
+        encode = nn.Sequential([MLP((units,)), dense(3 * units, self.args.bfloat16)])
         weights = self.param("recurrent", nn.initializers.orthogonal(), (units, 3 * units))
+        product = bfloat16_product if self.args.bfloat16 else jnp.matmul
+        step = partial(gru, lambda memory: product(memory, weights))
 
         def remember(memory: Array, part: slice) -> tuple[Array, Array]:
-            return jax.lax.scan(partial(gru, weights), memory, (encode(x[part]), steps.first[part]))
+            return jax.lax.scan(step, memory, (encode(x[part]), steps.first[part]))
 
         memory = jnp.zeros((x.shape[1], units)) if memory is None else memory
         memory = jax.lax.stop_gradient(remember(memory, slice(burn_in))[0])
@@ -251,8 +276,8 @@ class Actor(nn.Module):
         self, steps: Step, memory: Array | None = None, burn_in: int = 0
     ) -> tuple[distrax.Transformed, Array]:
         features, memory = History(self.args)(steps, memory, burn_in)
-        head = nn.Dense(2 * steps.prev_action.shape[-1])
-        mean, log_std = jnp.split(head(MLP(self.args.hidden_sizes)(features)), 2, axis=-1)
+        features = MLP(self.args.hidden_sizes, self.args.bfloat16)(features)
+        mean, log_std = jnp.split(nn.Dense(2 * steps.prev_action.shape[-1])(features), 2, axis=-1)
         log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
         return tanh_normal(mean, jnp.exp(log_std)), memory
 
@@ -262,7 +287,8 @@ class Critic(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return nn.Dense(1)(MLP(self.args.hidden_sizes, self.args.layer_norm)(x)).squeeze(-1)
+        features = MLP(self.args.hidden_sizes, self.args.bfloat16, self.args.layer_norm)(x)
+        return nn.Dense(1)(features).squeeze(-1)
 
 
 class Critics(nn.Module):
@@ -504,10 +530,12 @@ def act(args: Args, state: State, step: Step, memory: Array) -> tuple[Array, Arr
 
 @partial(jax.jit, static_argnames="args")
 def deterministic_action(args: Args, params: Params, obs: Array, carry: tuple) -> tuple:
-    """What evaluation and `load_policy` do: the actions (B, actions), and the next carry."""
+    """What evaluation and `load_policy` do, in float32: actions (B, actions), the next carry."""
     memory, prev_action = carry
     step = Step(obs, prev_action, None, None, first=jnp.zeros(len(obs), bool))
-    policy, memory = Actor(args).apply(params, step[None], memory)
+    policy, memory = Actor(dataclasses.replace(args, bfloat16=False)).apply(
+        params, step[None], memory
+    )
     action = jnp.tanh(policy.distribution.mean()[0])
     return action, (memory, action)
 
