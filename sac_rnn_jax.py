@@ -27,6 +27,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import partial
+from itertools import accumulate
 from operator import ge, gt, le
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -141,10 +142,14 @@ class Args:
     """the run's folder; give it again to resume; None is a new one under runs/"""
     log_interval: int = flag(1_000, above=0, free=True)
     """steps between logged losses"""
+    log_info: tuple[str, ...] = flag((), free=True)
+    """keys of the env's info whose means to log"""
     eval_interval: int = flag(5_000, at_least=0, free=True)
     """steps between evaluations; 0 evaluates only at the end"""
     eval_episodes: int = flag(10, at_least=0, free=True)
     """episodes per evaluation; 0 turns evaluation off"""
+    eval_seed: int | None = flag(None, at_least=0, free=True)
+    """the seed of the evaluation's starting states; None is --seed"""
     num_eval_envs: int = flag(10, above=0, free=True)
     """episodes that a pure-JAX env evaluates side by side; other envs take them in turn"""
     checkpoint_interval: int = flag(50_000, above=0, free=True)
@@ -153,6 +158,8 @@ class Args:
     """how many of the newest checkpoints to keep"""
     eval_only: bool = False
     """evaluate the policy saved in --run-dir and print its returns"""
+    best: bool = flag(False, needs={"eval_only": True})
+    """evaluate the policy that scored highest, not the newest"""
     capture_video: bool = flag(False, free=True, extra={"video": "imageio_ffmpeg"})
     """film the first episode of each evaluation, and every episode of the last"""
     track: bool = flag(False, free=True, extra={"wandb": "wandb"})
@@ -579,7 +586,7 @@ def act_and_learn(
         ended = jax.tree.map(lambda log, row: log.at[t].set(row), ended, outcome.ended)
         return (t + 1, state, episodes.replace(env_state=env_state), ended), metrics
 
-    ended = dict.fromkeys(("return", "length"), jnp.zeros((MAX_STEPS_PER_CALL, args.num_envs)))
+    ended = dict.fromkeys(episodes.env_state.scores, jnp.zeros((MAX_STEPS_PER_CALL, args.num_envs)))
     (_, state, episodes, ended), metrics = repeat(count, step_once, (0, state, episodes, ended))
     return state, episodes, metrics, ended
 
@@ -747,7 +754,35 @@ class Spaces:
         return self
 
 
-def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
+class Scored(gym.Wrapper):
+    """Keeps the `scores` of the episode so far. A key that `info` never had scores NaN."""
+
+    def __init__(self, env: gym.Env, keys: tuple[str, ...]) -> None:
+        super().__init__(env)
+        self.keys, self.judges = keys, False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        self.total, self.length = 0.0, 0
+        self.seen: dict[str, list[float]] = {key: [] for key in self.keys}
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.total, self.length = self.total + (pay := np.asarray(reward).item()), self.length + 1
+        self.success = info.get("is_success", info.get("success"))
+        self.judges |= self.success is not None  # from then on, to say nothing is to fail
+        for key in self.seen.keys() & info.keys():
+            with refusing(f"--log-info {key} is not a number"):
+                self.seen[key].append(float(np.mean(info[key])))
+        return obs, pay, bool(terminated), bool(truncated), info
+
+    def scores(self) -> dict[str, float]:
+        scores = {"episodic_return": self.total, "episodic_length": self.length}
+        scores |= {"success_rate": float(np.all(self.success))} if self.judges else {}
+        return scores | {f"info/{key}": np.mean(x or np.nan) for key, x in self.seen.items()}
+
+
+def make_env(args: Args, env_id: str, film: bool = False) -> Scored:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:Name-v0
     kwargs: dict = env_kwargs(args) | ({"render_mode": "rgb_array"} if film else {})
@@ -766,22 +801,21 @@ def make_env(args: Args, env_id: str, film: bool = False) -> gym.Env:
         with refusing("cannot film (for MuJoCo, apt install libosmesa6 and set MUJOCO_GL=osmesa)"):
             env.reset(seed=0)
             np.asarray(env.render(), np.uint8)
-    return env
+    return Scored(env, args.log_info)
 
 
-def play(env: Any, policy: Callable, seed: int, video: Path | None) -> float:
-    """The return of one episode."""
-    (obs, _), total = env.reset(seed=seed), 0.0
+def play(env: Any, policy: Callable, seed: int, video: Path | None) -> dict[str, float]:
+    """The scores of one episode."""
+    obs, _ = env.reset(seed=seed)
     with camera(video, env.metadata.get("render_fps", 30)) as mp4:
         for _ in range(env.spec.max_episode_steps or MAX_EVAL_STEPS):
             if video:
                 mp4.append_data(env.render())
-            obs, reward, *ends, _ = env.step(policy(obs).reshape(env.action_space.shape))
-            total += np.asarray(reward).item()
+            obs, _, *ends, _ = env.step(policy(obs).reshape(env.action_space.shape))
             if any(ends):
-                return total
+                return env.scores()
     print(f"The env has no time limit: evaluation stopped after {MAX_EVAL_STEPS} steps")
-    return total
+    return env.scores()
 
 
 def camera(video: Path | None, fps: int) -> Any:
@@ -791,7 +825,7 @@ def camera(video: Path | None, fps: int) -> Any:
     return importlib.import_module("imageio.v2").get_writer(video, fps=fps, macro_block_size=2)
 
 
-def open_env(args: Args, stack: ExitStack, env_id: str, film: bool) -> tuple[Any, PureEnv | None]:
+def build_env(args: Args, stack: ExitStack, env_id: str, film: bool) -> tuple[Any, PureEnv | None]:
     """The env, and its pure functions if it is written in JAX."""
     with refusing(f"cannot build {env_id} with --env-kwargs {args.env_kwargs}"):
         gymnax = (found := find_gymnax(env_id)) and Gymnax(found, **env_kwargs(args))
@@ -799,16 +833,16 @@ def open_env(args: Args, stack: ExitStack, env_id: str, film: bool) -> tuple[Any
         require(not film, f"cannot film {env_id}: drop --capture-video")
         return gymnax, gymnax
     env = stack.enter_context(make_env(args, env_id, film))
-    return env, Functional(env) if Functional.fits(env) else None
+    return env, Functional(env) if Functional.fits(env.env) else None
 
 
 @contextmanager
 def open_envs(args: Args) -> Iterator[tuple[JaxEnvs | HostEnvs, Spaces]]:
     with ExitStack() as stack:
-        env, pure = open_env(args, stack, args.env_id, film=False)
+        env, pure = build_env(args, stack, args.env_id, film=False)
         spaces = Spaces.of(env.observation_space, env.action_space)
         if pure:
-            yield JaxEnvs(pure, spaces.to_env), spaces
+            yield JaxEnvs(pure, spaces.to_env, args.log_info), spaces
         else:
             require_memory(args, args.num_envs * 1e6)  # about what MuJoCo takes
             more = (make_env(args, args.env_id) for _ in range(args.num_envs - 1))
@@ -827,15 +861,15 @@ def make_policy(args: Args, spaces: Spaces, params: Params) -> Callable:
     return policy
 
 
-def load_policy(run_dir: str | Path) -> Callable[..., tuple[np.ndarray, Any]]:
-    """The newest saved policy: `action, carry = policy(obs, carry)`; None starts an episode."""
+def load_policy(run_dir: str | Path, best: bool = False) -> Callable[..., tuple[np.ndarray, Any]]:
+    """The newest or best policy: `action, carry = policy(obs, carry)`; None starts an episode."""
     args, config = read_config(run_dir)
-    return make_policy(args, Spaces.from_task(config), Checkpoints(run_dir).policy())
+    return make_policy(args, Spaces.from_task(config), Checkpoints(run_dir, best).policy())
 
 
 @contextmanager
 def open_evaluation(args: Args, task: dict) -> Iterator[Callable]:
-    def play_alone(params: Params, seed: int, video: Path | None) -> float:
+    def play_alone(params: Params, seed: int, video: Path | None) -> dict:
         policy, carry = make_policy(args, spaces, params), None
 
         def remembering(obs: Any) -> np.ndarray:
@@ -845,21 +879,21 @@ def open_evaluation(args: Args, task: dict) -> Iterator[Callable]:
 
         return play(env, remembering, seed, video)
 
-    def scores(params: Params, episodes: dict) -> dict[str, list[float]]:
+    def scores(params: Params, episodes: dict) -> list[dict]:
         alone = [(seed, video) for seed, video in episodes.items() if video or not envs]
-        returns = [play_alone(params, *episode) for episode in alone]
-        while envs and (seeds := [*episodes][len(returns) :][: args.num_eval_envs]):
+        played = [play_alone(params, *episode) for episode in alone]
+        while envs and (seeds := [*episodes][len(played) :][: args.num_eval_envs]):
             policy = jax.tree_util.Partial(decide, params)
             carry = blank_carry(args, len(seeds), spaces.sizes[1])
-            returns += envs.play(policy, carry, seeds, MAX_EVAL_STEPS)
-        return {"episodic_return": returns}
+            played += envs.play(policy, carry, seeds, MAX_EVAL_STEPS)
+        return played
 
     moved = args.env_id != task.get("args", vars(args))["env_id"]  # by --eval-only --env-id
     env_id = args.env_id if moved else args.eval_env_id or args.env_id
     with ExitStack() as stack:
-        env, pure = open_env(args, stack, env_id, film=args.capture_video)
+        env, pure = build_env(args, stack, env_id, film=args.capture_video)
         spaces, decide = Spaces.from_task(task).fitted_to(env), partial(deterministic_action, args)
-        envs = pure and JaxEnvs(pure, spaces.to_env)
+        envs = pure and JaxEnvs(pure, spaces.to_env, args.log_info)
         yield scores
 
 
@@ -886,21 +920,28 @@ class Folder:
         self.path = path = Path(args.run_dir or Path("runs", re.sub("[/:]", "-", name))).resolve()
         results = [*path.glob("result.json"), *path.glob("result_[0-9]*.json")]
         ours = [*results, *path.glob("config.json"), *path.glob("checkpoints/*")]
+        ours += path.glob("best_policy/*")
         used = ours or (path / Path(__file__).name).exists()
         saved, self.old = read_config(path) if used else (args, {})
         self.lock = filelock.FileLock(path / ".lock", timeout=0)
         if used:  # a new folder is made later, so that bad input leaves none
             self.hold(stack)
 
-        (total,) = flags_with("total")
-        self.total, self.old_total = getattr(args, total), getattr(saved, total)
+        totals = flags_with("total")  # the length of each phase of training
+        self.stops, old_stops = (
+            [*accumulate(getattr(a, t) for t in totals)] for a in (args, saved)
+        )
+        self.total, self.old_total = self.stops[-1], old_stops[-1]
         result = "result.json" if self.total == self.old_total else f"result_{self.total}.json"
         self.result = next(path.glob(result), None)  # if this very command has finished
         self.finished_at = max((json.loads(r.read_bytes())["steps"] for r in results), default=0)
         self.reached = max([self.finished_at, *Checkpoints(path).steps()])
         fixed = any(getattr(args, name) for name in flags_with("fixes_total"))
         movable = not fixed and (self.result or self.total > min(self.old_total, self.reached))
-        free = flags_with("free") + ([total] if movable else [])
+        past = min(self.reached, self.total)  # these steps must stay in the phases that took them
+        movable = movable and np.array_equal(*np.minimum([self.stops, old_stops], past)[:, :-1])
+        free = flags_with("free") + (totals if movable else [])
+        free += flags_with("later") if past <= self.stops[0] else []
         changes = [
             f"{dashed(name)} was {getattr(saved, name)}, not {value}"
             for name, value in vars(args).items()
@@ -936,10 +977,14 @@ class Folder:
 
 
 class Checkpoints:
-    """checkpoints/{step}/ holds the training state, the policy alone, and the clock's progress."""
+    """checkpoints/{step}/ holds the training state, the policy alone, and the clock's progress.
 
-    def __init__(self, run_dir: str | Path) -> None:
-        self.run_dir, self.path = run_dir, Path(run_dir, "checkpoints").resolve()
+    best_policy/{number}/ holds a policy, and as its progress the step and the scores that it had.
+    """
+
+    def __init__(self, run_dir: str | Path, best: bool = False) -> None:
+        self.name = Path(run_dir, "best_policy" if best else "checkpoints")
+        self.path = self.name.resolve()
         self.orbax = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
         if re.search(r"[\[\\]", self.path.as_posix()):  # Orbax misreads these, so a link hides them
             self.scratch = TemporaryDirectory()
@@ -949,37 +994,69 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.path.glob("*") if path.name.isdecimal())
 
-    def newest(self, **items: Any) -> tuple[int, Any]:
-        """Items of the newest whole one: one may be damaged, or be replaced as it is read."""
+    def newest(self, *choices: dict) -> tuple[int, Any]:
+        """The newest that has one of these sets of items: it may be damaged, or be replaced."""
         tried: set[int] = set()
         while step := max(set(self.steps()) - tried, default=0):
-            try:
-                return step, self.orbax.restore(self.path / str(step), ocp.args.Composite(**items))
-            except Exception as error:
-                print(f"Checkpoint {step} cannot be read: {str(error)[:300]}")
-                tried.add(step)
-        raise BadInput(f"{self.run_dir} has no checkpoint that can be read")
+            for items in [ocp.args.Composite(**choice) for choice in choices]:
+                try:
+                    return step, self.orbax.restore(self.path / str(step), items)
+                except Exception as error:
+                    cause = str(error)[:300]
+            print(f"Checkpoint {step} cannot be read: {cause}")
+            tried.add(step)
+        raise BadInput(f"{self.name} has no checkpoint that can be read")
 
     def policy(self) -> Params:
-        return jax.device_put(self.newest(policy=ocp.args.PyTreeRestore())[1].policy)
+        return jax.device_put(self.newest({"policy": ocp.args.PyTreeRestore()})[1].policy)
 
-    def save(self, step: int, state: Any, progress: dict) -> None:
+    def save(self, step: int, policy: Params, progress: dict, state: Any = ()) -> None:
         def in_chunks(x: Array) -> ocp.SaveArgs:  # faster than one, if they divide the rows
             return ocp.SaveArgs(chunk_byte_size=max(x.nbytes // math.gcd(200, *x.shape[:1]), 2**23))
 
         floats = (np.asarray(x) for x in jax.tree.leaves(state) if x.dtype == np.float32)
         require_finite({"the training state": [(x.min(), x.max()) for x in floats]})
+        whole = state and {"state": ocp.args.StandardSave(state, jax.tree.map(in_chunks, state))}
         items = ocp.args.Composite(
-            state=ocp.args.StandardSave(state, jax.tree.map(in_chunks, state)),
-            policy=ocp.args.StandardSave(jax.device_get(state.policy)),  # opens on any device
+            policy=ocp.args.StandardSave(jax.device_get(policy)),  # opens on any device
             progress=ocp.args.JsonSave(progress),
+            **dict(whole),
         )
         self.orbax.save(self.path / str(step), items, force=True)  # over a damaged one, too
 
-    def prune(self, keep: int, after: int, until: int) -> None:
-        old = [self.path / str(step) for step in self.steps() if after < step <= until][:-keep]
-        for path in [*old, *self.path.glob("*-tmp*")]:  # the latter is what a kill cut off
+    def prune(self, keep: int, after: int = 0, until: float = math.inf) -> None:
+        old = [self.path / str(step) for step in self.steps() if after < step <= until]
+        for path in [*old[::-1][keep:], *self.path.glob("*-tmp*")]:  # and what a kill cut off
             shutil.rmtree(path)
+
+
+class Best:
+    """The policy with the highest success rate of any evaluation, and then the highest return."""
+
+    def __init__(self, run_dir: Path, resumed: bool) -> None:
+        self.saved, self.progress = Checkpoints(run_dir, best=True), {"scores": []}
+        self.saved.prune(keep=int(resumed))
+        with suppress(BadInput):  # there is none yet
+            self.progress = self.saved.newest({"progress": ocp.args.JsonRestore()})[1].progress
+
+    def offer(self, step: int, policy: Params, means: dict[str, float]) -> None:
+        scores = [means.get("success_rate", 0.0), means["episodic_return"]]
+        if scores > self.progress["scores"]:
+            self.progress = {"step": step, "scores": scores}  # type: ignore[dict-item]
+            self.saved.save(max(self.saved.steps(), default=0) + 1, policy, self.progress)
+            self.saved.prune(keep=1)
+
+
+def mean_scores(episodes: list[dict]) -> dict[str, float]:
+    """An episode without a success flag has failed, and one without an info key is left out."""
+    means = {}
+    for tag in {tag: None for episode in episodes for tag in episode}:
+        values = np.array([episode.get(tag, 0) for episode in episodes], float)
+        if tag.startswith("info/") and not (values := values[np.isfinite(values)]).size:
+            warnings.warn(f"--log-info: the env's info had no number under {tag[5:]}", stacklevel=1)
+        else:
+            means[tag] = float(values.mean())
+    return means
 
 
 class Logs:
@@ -1035,6 +1112,22 @@ class Clock:
         self.sps = self.totals["timed_steps"] / (self.totals["timed_seconds"] or math.inf)
 
 
+class Progress:
+    """A bar on a terminal. A log file gets a line a minute instead."""
+
+    def __init__(self, step: int, total: int, stack: ExitStack) -> None:
+        print("Compiling, which can take a minute")
+        self.bar = stack.enter_context(tqdm(initial=step, total=total, disable=None))
+        self.total, self.step, self.time = total, step, time.monotonic()
+
+    def show(self, step: int) -> None:
+        self.bar.update(step - self.bar.n)
+        if self.bar.disable and (seconds := time.monotonic() - self.time) >= 60:
+            rate, self.step, self.time = (step - self.step) / seconds, step, time.monotonic()
+            left = tqdm.format_interval((self.total - step) / rate)
+            print(f"step {step} of {self.total}: {rate:.1f} a second, {left} left")
+
+
 class AlreadyFinished(Exception):
     """Leaves `train` quietly."""
 
@@ -1049,56 +1142,70 @@ class Run:
         self.step = self.saved_step = self.signal = 0
         self.done = self.learning = self.saving = False
         self.sums: Metrics = {}  # since the last log
+        self.episodes: list[dict] = []  # likewise
 
-    def restore(self, init: Callable[[], Any]) -> Any:
-        """The newest checkpoint's state, or else `init()`. Nothing changes unless that works."""
+    def restore(self, init: Callable[[], Any], *later: Callable[[], Any]) -> Any:
+        """The newest checkpoint's state, or else `init()`. Nothing changes unless that works.
+
+        `later` gives the shape of the state in each later phase of training.
+        """
         folder, stack, here = self.folder, self.stack, jax.device_put(0, jax.devices()[0]).sharding
-        like = jax.tree.map(lambda x: x.update(sharding=here), jax.eval_shape(init))
-        self.items = {"state": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+        self.items = []
+        for shapes in map(jax.eval_shape, (init, *later)):
+            like = jax.tree.map(lambda x: x.update(sharding=here), shapes)
+            self.items += [
+                {"state": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+            ]
         if folder.result:
             raise AlreadyFinished(f"This run is already finished: see {folder.result}")
         require_memory(self.args, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like)))
         folder.hold(stack)
         if folder.reached:
-            step, saved = self.checkpoints.newest(**self.items)
+            step, saved = self.checkpoints.newest(*self.items)
         else:
             step, saved = 0, {"state": jax.jit(init, out_shardings=here)()}
         self.state, self.clock = saved["state"], Clock(saved.get("progress", {}))
         self.step, self.saved_step, self.done = step, step, step >= folder.total
         self.logs = Logs(self.args, folder, step, stack)
         folder.begin(step)
-        self.bar = stack.enter_context(tqdm(initial=step, total=folder.total, disable=None))
+        self.best, self.progress = Best(folder.path, step > 0), Progress(step, folder.total, stack)
         for number in [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]:
             if (number.name, signal.getsignal(number)) != ("SIGHUP", signal.SIG_IGN):  # nohup
                 stack.callback(signal.signal, number, signal.signal(number, self.hear))
         return self.state
 
     def record(self, steps: int, state: Any, sums: Metrics, ended: Any = None) -> None:
-        """`ended` has an episode's "return" and "length" at each step that ended one, or else 0."""
+        """`ended` has an episode's scores at each step that ended one, and elsewhere length 0."""
         self.state, self.step, args = state, self.step + steps, self.args
         sums = jax.block_until_ready(sums)
         self.sums = add_up(self.sums, sums) if self.sums else sums
         self.clock.tick(steps if self.learning else 0)  # not the warm-up, nor what compiled
         self.learning = self.learning or float(sums["updates"]) > 0
         self.done = self.step >= self.folder.total
-        self.bar.update(steps)
-        for i in np.flatnonzero(ended["length"] if ended else 0).tolist():
-            episode = {f"charts/episodic_{k}": ended[k].flat[i] for k in ("return", "length")}
-            self.logs.add(self.step - steps + i + 1, episode)
+        self.progress.show(self.step)
+        for i in np.flatnonzero(ended["episodic_length"] if ended else 0).tolist():
+            scores = {tag: x.flat[i] for tag, x in ended.items() if not tag.startswith("_")}
+            own = {f"charts/{t}": scores.pop(t) for t in ("episodic_return", "episodic_length")}
+            self.logs.add(self.step - steps + i + 1, own)
+            self.episodes.append(scores)
 
-        save_due = self.step % args.checkpoint_interval < steps or self.done or self.signal
+        phase_ends = self.step in self.folder.stops or self.done
+        save_due = self.step % args.checkpoint_interval < steps or phase_ends or self.signal
         if save_due or self.step % args.log_interval < steps:
             totals = {tag: float(total) for tag, total in self.sums.items()}
             updates, charts = totals.pop("updates"), {"charts/seconds": self.clock.seconds}
             charts |= {"charts/SPS": self.clock.sps} if self.clock.sps else {}
             means = {tag: total / updates for tag, total in totals.items() if updates}
+            means |= {
+                t if "/" in t else f"charts/{t}": x for t, x in mean_scores(self.episodes).items()
+            }
             self.logs.add(self.step, means | charts)
-            self.sums = {}
+            self.sums, self.episodes = {}, []
         if save_due:
             self.save()
         if self.signal and not self.done:
             sys.exit(128 + self.signal)
-        if args.eval_interval and self.step % args.eval_interval < steps and not self.done:
+        if (phase_ends or self.step % (args.eval_interval or math.inf) < steps) and not self.done:
             self.evaluate(videos=1)
 
     def can_save(self) -> bool:
@@ -1115,17 +1222,20 @@ class Run:
         if self.step > self.saved_step and self.can_save():
             require_finite(self.sums)
             self.saving = True
-            self.checkpoints.save(self.step, self.state, self.clock.totals)
+            self.checkpoints.save(self.step, self.state.policy, self.clock.totals, self.state)
             self.checkpoints.prune(self.args.keep_checkpoints, self.folder.finished_at, self.step)
             self.saved_step, self.saving = self.step, False
             self.clock.tick()
 
-    def evaluate(self, videos: int) -> list[float]:
-        name = self.folder.path / "videos" / f"step-{self.step}"
-        scores = self.play and evaluate(self.args, self.play, self.state.policy, name, videos) or {}
-        self.logs.add(self.step, {f"eval/{tag}": np.mean(x) for tag, x in scores.items()})
+    def evaluate(self, videos: int) -> tuple[list[float], dict[str, float]]:
+        if not self.play:
+            return [], {}
+        name, policy = self.folder.path / "videos" / f"step-{self.step}", self.state.policy
+        returns, means = evaluate(self.args, self.play, policy, name, videos)
+        self.logs.add(self.step, {f"eval/{tag}": mean for tag, mean in means.items()})
+        self.best.offer(self.step, policy, means)
         self.clock.tick()
-        return scores.get("episodic_return", [])
+        return returns, means
 
 
 @contextmanager
@@ -1135,7 +1245,7 @@ def open_run(args: Args, task: dict) -> Iterator[Run]:
         run = Run(args, task, stack)
         try:
             yield run
-            returns = run.evaluate(videos=args.eval_episodes)
+            returns, means = run.evaluate(videos=args.eval_episodes)
         except AlreadyFinished as notice:
             return print(notice)
         except BaseException as error:
@@ -1148,26 +1258,34 @@ def open_run(args: Args, task: dict) -> Iterator[Run]:
                 sys.exit(128 + run.signal)
             raise
         result = {"steps": run.step, "eval_returns": returns}
-        result["eval_return_mean"] = np.mean(returns) if returns else None
+        result["eval_return_mean"] = means.get("episodic_return")
+        result |= {"eval_success_rate": means["success_rate"]} if "success_rate" in means else {}
         result |= {"sps": run.clock.sps or None, "wall_seconds": run.clock.seconds}
         write_whole(run.folder.path / "result.json", json.dumps(result, indent=2))
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
+    print(f"The policy is in {run.checkpoints.name / str(run.step)}. To evaluate it:")
+    print(" ", shlex.join([*program, "--eval-only", "--run-dir", str(run.folder.path)]))
+    if (step := run.best.progress.get("step", run.step)) != run.step:
+        print(f"With --best, that evaluates the policy of step {step}, which scored higher")
 
 
 def steps_until_due(run: Run, most: int) -> int:
     """How far one call to the device may go. The first, which compiles, takes one step."""
     stops = run.args.log_interval, run.args.eval_interval, run.args.checkpoint_interval
-    gaps = [stop - run.step % stop for stop in (*stops, most, run.folder.total) if stop]
+    gaps = [stop - run.step % stop for stop in (*stops, most, *run.folder.stops) if stop]
     return min(gaps) if run.step else 1
 
 
-def evaluate(args: Args, play: Any, policy: Params, name: Path, videos: int) -> dict:
-    """Each episode's scores. With --capture-video, the first `videos` episodes are filmed."""
+def evaluate(args: Args, play: Any, policy: Params, name: Path, videos: int) -> tuple[list, dict]:
+    """The returns, and each score's mean. --capture-video films the first `videos` episodes."""
     files = {i: Path(f"{name}-episode-{i}.mp4") for i in range(videos) if args.capture_video}
-    episodes = {1_000_000 * args.seed + i: files.get(i) for i in range(args.eval_episodes)}
-    returns = (scores := play(policy, episodes))["episodic_return"]
-    spread = f"{np.mean(returns):.1f} ± {np.std(returns):.1f} over {len(returns)} episodes"
-    tqdm.write(f"{name.name.replace('-', ' ')}: return {spread}")
-    return scores
+    first = 1_000_000 * (args.seed if args.eval_seed is None else args.eval_seed)
+    episodes = play(policy, {first + i: files.get(i) for i in range(args.eval_episodes)})
+    returns, means = [episode["episodic_return"] for episode in episodes], mean_scores(episodes)
+    line = f"return {np.mean(returns):.6g} ± {np.std(returns):.4g} over {len(returns)} episodes"
+    line += "".join(f", {tag} {x:.4g}" for tag, x in means.items() if "episodic" not in tag)
+    tqdm.write(f"{name.name.replace('-', ' ')}: {line}")
+    return returns, means
 
 
 def evaluate_saved(run_dir: str) -> None:
@@ -1175,15 +1293,20 @@ def evaluate_saved(run_dir: str) -> None:
     saved, config = read_config(run_dir)
     episodes = saved.eval_episodes or Args.eval_episodes
     args = parse(dataclasses.replace(saved, eval_episodes=episodes, capture_video=False))
+    if args.seed != saved.seed and args.eval_seed == saved.eval_seed:  # it asks for other starts
+        args = dataclasses.replace(args, eval_seed=None)
     for name, value in vars(args).items():
-        usable = re.search("eval|^(seed|env_id|env_kwargs|capture_video|run_dir)$", name)
+        usable = re.search("eval|^(seed|env_.*|best|log_info|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")
     kwargs = (env_kwargs(saved) if args.env_id == saved.env_id else {}) | env_kwargs(args)
     check_flags(args := dataclasses.replace(args, env_kwargs=json.dumps(kwargs), track=False))
     require(args.eval_episodes, "--eval-only needs --eval-episodes above 0")
     with open_evaluation(args, config) as play:
-        policy, path = Checkpoints(run_dir).policy(), Path(run_dir, "videos", f"seed-{args.seed}")
-        print("returns:", evaluate(args, play, policy, path, args.eval_episodes)["episodic_return"])
+        name = (
+            f"{'best-' * args.best}seed-{args.seed if args.eval_seed is None else args.eval_seed}"
+        )
+        policy, path = Checkpoints(run_dir, args.best).policy(), Path(run_dir, "videos", name)
+        print("returns:", evaluate(args, play, policy, path, args.eval_episodes)[0])
 
 
 def parse(defaults: Args) -> Args:
@@ -1200,6 +1323,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores use the -v4 envs
     warnings.filterwarnings("ignore", "os.fork")  # starting ffmpeg is safe: it execs at once
+    print(f"Device: {jax.devices()[0].device_kind}")
     try:
         if args.eval_only:
             require(args.run_dir, "--eval-only needs --run-dir")

@@ -58,7 +58,9 @@ def main() -> None:
             if model.get_vec_normalize_env():
                 sync_envs_normalization(model.env, eval_envs)
             score, _ = evaluate_policy(model, eval_envs, n_eval_episodes=10)
-            print(f"step {model.num_timesteps}: return {score:.0f} after {seconds:.0f} s", flush=True)
+            print(
+                f"step {model.num_timesteps}: return {score:.0f} after {seconds:.0f} s", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 Both kinds give flat float32 observations, and reset an env in the step that ends its episode.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ class Outcome(NamedTuple):
     terminated: Any  # (envs,)
     truncated: Any  # (envs,)
     acting_obs: Any  # (envs, obs); `obs` again, or else the first of the next episode
-    ended: Any = None  # each episode's "return" and "length"; the length is 0 until it ends
+    ended: Any = None  # each episode's scores by tag; its "episodic_length" is 0 until it ends
 
     @property
     def done(self) -> Any:
@@ -34,8 +35,7 @@ class Simulation(NamedTuple):
 
     env_state: Any
     key: Array
-    length: Array
-    total: Array  # of the rewards
+    scores: dict[str, Array]  # so far
 
 
 class Evaluation(NamedTuple):
@@ -45,15 +45,17 @@ class Evaluation(NamedTuple):
     obs: Array
     carry: Any  # the policy's
     playing: Array  # (envs,)
-    total: Array  # (envs,), of the rewards so far
+    scores: dict[str, Array]  # (envs,), so far
     steps: Any
 
 
 class JaxEnvs:
     """Copies of a pure env under vmap. A seed starts the episode that it starts in Gymnasium."""
 
-    def __init__(self, env: PureEnv, to_env: Callable) -> None:
-        self.env, self.to_env = env, to_env
+    def __init__(self, env: PureEnv, to_env: Callable, keys: Sequence[str] = ()) -> None:
+        self.env, self.to_env, self.keys = env, to_env, keys
+        key, action = jax.random.PRNGKey(0), env.action_space.sample()
+        self.info = jax.eval_shape(lambda: env.step(key, env.reset(key)[0], action)[-1])
         self.reset = jax.jit(jax.vmap(self.start))
         self.step = jax.vmap(self.advance)
 
@@ -66,44 +68,57 @@ class JaxEnvs:
     def begin(self, key: Array) -> tuple[Simulation, Array]:
         reset_key, key = jax.random.split(key)
         env_state, obs = self.env.reset(reset_key)
-        return Simulation(env_state, key, jnp.int32(0), jnp.float32(0)), flatten(
-            self.env.observation_space, obs
-        )
+        info = jax.tree.map(jnp.zeros_like, self.info)
+        scores = dict.fromkeys(self.score(defaultdict(float), 0.0, info), jnp.float32(0))
+        return Simulation(env_state, key, scores), flatten(self.env.observation_space, obs)
+
+    def score(self, before: dict, reward: Any, info: dict) -> dict[str, Array]:
+        """An episode's scores after one more step. A key that `info` lacks scores NaN."""
+        length = before["episodic_length"] + 1
+        scores = {"episodic_return": before["episodic_return"] + reward, "episodic_length": length}
+        if (success := info.get("is_success", info.get("success"))) is not None:
+            scores["success_rate"] = jnp.float32(jnp.all(success))
+        for key in self.keys:
+            mean = before[f"info/{key}"]
+            scores[f"info/{key}"] = mean + (jnp.mean(info.get(key, jnp.nan)) - mean) / length
+        return scores
 
     def advance(self, sim: Simulation, action: Array) -> tuple[Simulation, Outcome]:
         step_key, key = jax.random.split(sim.key)
-        env_state, obs, reward, terminated, truncated = self.env.step(
+        env_state, obs, reward, terminated, truncated, info = self.env.step(
             step_key, sim.env_state, self.to_env(action)
         )
         reward = jnp.float32(reward).reshape(())
-        sim = Simulation(env_state, key, sim.length + 1, sim.total + reward)
+        sim = Simulation(env_state, key, self.score(sim.scores, reward, info))
+        length = sim.scores["episodic_length"]
         obs = flatten(self.env.observation_space, obs)
         terminated = jnp.bool(terminated).reshape(())
-        truncated = jnp.bool(truncated).reshape(()) | (sim.length >= (self.env.limit or np.inf))
-        ended = {"return": sim.total, "length": sim.length * (terminated | truncated)}
+        truncated = jnp.bool(truncated).reshape(()) | (length >= (self.env.limit or np.inf))
+        ended = sim.scores | {"episodic_length": length * (terminated | truncated)}
         choose = partial(jnp.where, terminated | truncated)
         sim, acting_obs = jax.tree.map(choose, self.begin(key), (sim, obs))
         return sim, Outcome(obs, reward, terminated, truncated, acting_obs, ended)
 
-    def play(self, policy: Callable, carry: Any, seeds: list[int], most: int) -> list[float]:
-        """The return of an episode from each seed, with `actions, carry = policy(obs, carry)`."""
+    def play(self, policy: Callable, carry: Any, seeds: list[int], most: int) -> list[dict]:
+        """The scores of an episode from each seed, with `actions, carry = policy(obs, carry)`."""
         played = self.side_by_side(policy, carry, np.array(seeds), self.env.limit or most)
         if played.playing.any():
             print(f"The env has no time limit: evaluation stopped after {most} steps")
-        return played.total.tolist()
+        scores = {tag: column.tolist() for tag, column in played.scores.items()}
+        return [{tag: scores[tag][i] for tag in scores} for i in range(len(seeds))]
 
     @partial(jax.jit, static_argnames="self")
     def side_by_side(self, policy: Callable, carry: Any, seeds: Array, limit: int) -> Evaluation:
         def advance(ongoing: Evaluation) -> Evaluation:
             action, carry = policy(ongoing.obs, ongoing.carry)
             sims, outcome = self.step(ongoing.sims, action)
-            total = ongoing.total + jnp.where(ongoing.playing, outcome.reward, 0)
+            so_far = outcome.ended | {"episodic_length": ongoing.steps + 1.0}
+            scores = jax.tree.map(partial(jnp.where, ongoing.playing), so_far, ongoing.scores)
             playing = ongoing.playing & ~outcome.done
-            return Evaluation(sims, outcome.acting_obs, carry, playing, total, ongoing.steps + 1)
+            return Evaluation(sims, outcome.acting_obs, carry, playing, scores, ongoing.steps + 1)
 
-        playing, total = jnp.ones(len(seeds), bool), jnp.zeros(len(seeds))
         sims, obs = self.reset(seeds)
-        start = Evaluation(sims, obs, carry, playing, total, steps=0)
+        start = Evaluation(sims, obs, carry, jnp.ones(len(seeds), bool), sims.scores, steps=0)
         return jax.lax.while_loop(lambda e: e.playing.any() & (e.steps < limit), advance, start)
 
 
@@ -121,9 +136,9 @@ def flatten(space: gym.Space, obs: Any) -> Array:
 
 
 class HostEnvs:
-    """Ordinary Gymnasium envs, stepped in turn. `check` is shown what goes in and comes out."""
+    """Gymnasium envs with `scores()`, stepped in turn. `check` sees what goes in and comes out."""
 
-    def __init__(self, envs: Sequence[gym.Env], to_env: Callable, check: Callable) -> None:
+    def __init__(self, envs: Sequence[Any], to_env: Callable, check: Callable) -> None:
         self.envs, self.to_env, self.check = envs, to_env, check
 
     def flatten(self, obs: Any) -> np.ndarray:
@@ -131,21 +146,18 @@ class HostEnvs:
 
     def reset(self, seeds: np.ndarray) -> tuple[None, np.ndarray]:
         starts = [env.reset(seed=int(seed))[0] for env, seed in zip(self.envs, seeds, strict=True)]
-        self.total, self.length = np.zeros((2, len(self.envs)))
         return None, np.array([self.flatten(obs) for obs in starts], np.float32)
 
     def step(self, actions: Any) -> Outcome:
         self.check({"the policy's action": (actions := np.asarray(actions))})
-        rows = []
+        rows, scores = [], []
         for env, action in zip(self.envs, self.to_env(actions), strict=True):
             obs, reward, terminated, truncated, _ = env.step(action)
             obs = self.flatten(obs)
+            scores.append(env.scores() if terminated or truncated else {"episodic_length": 0})
             acting_obs = self.flatten(env.reset()[0]) if terminated or truncated else obs
-            rows.append(
-                (obs, np.asarray(reward).item(), bool(terminated), bool(truncated), acting_obs)
-            )
+            rows.append((obs, reward, terminated, truncated, acting_obs))
         out = Outcome(*map(np.array, zip(*rows, strict=True)))
         self.check({"a reward": out.reward, "an observation": (out.obs, out.acting_obs)})
-        total, length = self.total + out.reward, self.length + 1
-        self.total, self.length = total * ~out.done, length * ~out.done
-        return out._replace(ended={"return": total, "length": length * out.done})
+        tags = set().union(*scores)
+        return out._replace(ended={tag: np.array([s.get(tag, 0) for s in scores]) for tag in tags})

@@ -28,8 +28,8 @@ class PureEnv(Protocol):
     def reset(self, key: Array) -> tuple[Any, Any]:
         """The state and its observation."""
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any]:
-        """The next state, its observation, the reward, terminated and truncated."""
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any, dict]:
+        """The next state, its observation, the reward, terminated, truncated and the info."""
 
 
 class Functional:
@@ -51,11 +51,12 @@ class Functional:
         state = self.functions.initial(rng=key)
         return state, self.functions.observation(state, key)
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any, dict]:
         after = self.functions.transition(state, action, key)
         obs = self.functions.observation(after, key)
         reward = self.functions.reward(state, action, after, key)
-        return after, obs, reward, self.functions.terminal(after, key), False
+        info = self.functions.transition_info(state, action, after)
+        return after, obs, reward, self.functions.terminal(after, key), False, info
 
 
 class Gymnax:
@@ -77,10 +78,10 @@ class Gymnax:
         obs, state = self.env.reset(key, self.params)
         return state, obs
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any]:
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any, Any, dict]:
         obs, after, reward, *flags, info = self.env.step(key, state, action, self.params)
         if len(flags) == 2:
-            return after, info["final_observation"], reward, flags[0], flags[1]
+            return after, info["final_observation"], reward, flags[0], flags[1], info
         # gymnax before 1.0 has one flag for both kinds of end, and drops the last observation.
         # The same step under a longer time limit tells the two apart, and keeps the observation.
         done = terminated = flags[0]
@@ -88,7 +89,7 @@ class Gymnax:
             longer = self.params.replace(max_steps_in_episode=self.limit + 1)
             last_obs, _, _, terminated, _ = self.env.step(key, state, action, longer)
             obs = jax.tree.map(partial(jnp.where, done), last_obs, obs)
-        return after, obs, reward, done & terminated, done & ~terminated
+        return after, obs, reward, done & terminated, done & ~terminated, info
 
 
 def to_gymnasium(space: Any) -> gym.Space:

@@ -30,6 +30,7 @@ from helpers import (
 import cql_jax as cql
 import ppo_atari_jax as ppo
 import rank_bc_jax as rank
+import sac_bn_jax as bn
 import sac_jax as sac
 import sac_rnn_jax as rnn
 
@@ -38,6 +39,7 @@ ONLINE = "--num-envs 1 --batch-size 4 --buffer-size 200 --learning-starts 10"
 MOODY = "--env-id toy_envs:Moody-v0 --hidden-sizes 8"
 TINY = {
     sac: f"{MOODY} {ONLINE}",
+    bn: f"{MOODY} {ONLINE} --critic-hidden-sizes 8",
     rnn: f"{MOODY} {ONLINE} --memory-size 4 --sequence-length 4 --burn-in 1",
     cql: f"{MOODY} {OFFLINE} --cql-n-actions 2",
     rank: f"{MOODY} {OFFLINE} --segment-length 4",
@@ -80,9 +82,9 @@ def is_training(folder="run"):
     return any(b"charts/seconds" in log.read_bytes() for log in Path(folder).glob("events*"))
 
 
-@each(sac, rnn, ppo)
+@each(sac, bn, rnn, ppo)
 def test_an_env_that_raises_costs_no_step(script):
-    export = "--save-dataset data.npz" * (script is sac)
+    export = "--save-dataset data.npz" * (script in (sac, bn))
     output = run(failing(script, 31), f"{flags(script, mood='fails')} {export}", status=1)
     assert output.splitlines()[-1] == "ConnectionError: the cable came out"
     assert checkpoints("run") == [30]

@@ -48,7 +48,7 @@ def test_n_step_returns_in_sac():
         ("    tau: float", "    n_step: int = flag(3, above=0)\n    tau: float"),
         ("    truncated: Any  # (B,)\n", "    truncated: Any\n    discount: Any = None\n"),
         ("\n    def end_episodes(", N_STEP),
-        ("sample(batch_key, args.batch_size)", "sample_n_steps(batch_key, args)"),
+        ("sample(key, args.batch_size)", "sample_n_steps(key, args)"),
         ("alpha, args.gamma)", "alpha, batch.discount)"),
     )
     flags = """--env-id toy_envs:Constant-v0 --gamma 0.9 --no-autotune --alpha 0 --tau 0.1

@@ -14,6 +14,7 @@ UV = [sys.executable, "-m", "uv"]
 EXAMPLE = ROOT / "examples" / "pendulum.npz"
 TINY = {
     "sac_jax": "--env-id Pendulum-v1 --total-timesteps 20 --learning-starts 10 --buffer-size 20",
+    "sac_bn_jax": "--env-id Pendulum-v1 --total-timesteps 20 --learning-starts 10 --buffer-size 20",
     "sac_rnn_jax": "--total-timesteps 20 --learning-starts 10 --buffer-size 200",
     "cql_jax": "--total-updates 2 --batch-size 4",
     "rank_bc_jax": "--total-updates 2 --batch-size 4",
@@ -41,20 +42,21 @@ def install(*requirement):
     call(*UV, "pip", "install", "-q", "--python", "env/bin/python", *requirement)
 
 
-@pytest.mark.parametrize("script", ["sac_jax", "cql_jax", "rank_bc_jax"])
+@pytest.mark.parametrize("script", ["sac_jax", "sac_bn_jax", "cql_jax", "rank_bc_jax"])
 def test_a_script_alone_in_a_folder_runs_from_its_header(script):
     shutil.copy(ROOT / f"{script}.py", "fork.py")
-    data = [] if script == "sac_jax" else ["--dataset", EXAMPLE, "--env-id", "Pendulum-v1"]
+    data = [] if script.startswith("sac") else ["--dataset", EXAMPLE, "--env-id", "Pendulum-v1"]
     assert_trains([*UV, "run", "-q", "--python", sys.executable, "fork.py"], script, *data)
     assert '"exp_name": "fork"' in Path(script, "config.json").read_text()
 
 
 def test_a_wheel_gives_a_command_for_each_script():
     call(*UV, "build", "-q", "--wheel", "--python", sys.executable, "--out-dir", "dist", ROOT)
-    install(next(Path("dist").glob("*.whl")))
+    install(f"{next(Path('dist').glob('*.whl'))}[onnx]")
     for script in TINY:
         assert_trains([f"env/bin/{script}"], script)
     assert_converts()
+    call("env/bin/export_onnx", "sac_bn_jax", "--out", "policy.onnx")
     assert not list(Path("env").glob("lib/*/site-packages/tools"))
 
 

@@ -45,8 +45,8 @@ def test_every_kind_of_env_ends_episodes_the_same_way(name, kind):
     assert np.array_equal(out.obs[~out.terminated], (before + [1, 0])[~out.terminated])
     assert len(set(before[..., 1].ravel())) == 5  # each episode has a start of its own
     assert (out.reward == 1).all()
-    assert out.ended["length"].T.tolist() == [[0, 0, 0, 4, 0, 0, 0], [0, 2, 0, 0, 0, 4, 0]]
-    assert out.ended["return"][out.done].tolist() == [2, 4, 4]
+    assert out.ended["episodic_length"].T.tolist() == [[0, 0, 0, 4, 0, 0, 0], [0, 2, 0, 0, 0, 4, 0]]
+    assert out.ended["episodic_return"][out.done].tolist() == [2, 4, 4]
 
 
 def test_a_step_keeps_the_states_types_so_that_the_loop_compiles_once():

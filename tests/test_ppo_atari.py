@@ -104,7 +104,7 @@ def test_a_time_limit_bootstraps_from_that_games_last_observation():
     for t, i in ends:
         *_, value = ppo.act(state, steps[t][4]["final_obs"], 0)
         assert batch.target[2 * t + i] == approx(0.99 * float(value[i]), abs=1e-6)
-    assert np.flatnonzero(games["length"]).tolist() == [2 * t + i for t, i in ends]
+    assert np.flatnonzero(games["episodic_length"]).tolist() == [2 * t + i for t, i in ends]
 
 
 def test_the_first_minibatch_has_a_ratio_of_one_and_every_minibatch_is_reported():

@@ -13,14 +13,14 @@ import pytest
 from helpers import ROOT, cli
 
 SCRIPTS = sorted(path.stem for path in ROOT.glob("*_jax.py"))
-STANDALONE = ["sac_jax", "cql_jax", "rank_bc_jax"]
+STANDALONE = ["sac_jax", "sac_bn_jax", "cql_jax", "rank_bc_jax"]
 OFFLINE = {"cql_jax", "rank_bc_jax"}
 # Where a script has its own version of a name below the banner. All other copies must be equal.
 ONLINE = set(SCRIPTS) - OFFLINE
 OWN = dict.fromkeys(("make_policy", "load_policy", "open_evaluation"), ONLINE)
 # The flags of a run, as opposed to those of an algorithm.
 RUN_FLAGS = r"exp_name|seed|env_.*|num_envs|.*eval.*|.*_interval|keep_checkpoints|run_dir"
-RUN_FLAGS += "|capture_video|track|wandb_.*|dataset|normalize_obs|save_dataset"
+RUN_FLAGS += "|capture_video|track|wandb_.*|dataset|normalize_obs|save_dataset|log_info|best"
 
 
 def source(script):

@@ -136,6 +136,35 @@ class Aim(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
+class Judged(Aim):
+    """Aim with an `info`. It says under `key` that a step was a hit, and nothing of a miss."""
+
+    def __init__(self, key="is_success", **disguise):
+        super().__init__(**disguise)
+        self.key = key
+
+    def step(self, action):
+        obs, reward, *ends, _ = super().step(action)
+        hit = {self.key: True} if reward > -0.4 else {}
+        with open("steps.log", "a") as log:
+            print(int(bool(hit)), -reward, file=log)
+        return obs, reward, *ends, {"miss": -reward, "name": "aim"} | hit
+
+
+class Fickle(Constant):
+    """Pays the next number in the file named pay at each step of an evaluation's episode."""
+
+    def reset(self, *, seed=None, options=None):
+        self.pay = 0.0
+        if seed == 1_000_000:
+            self.pay, *rest = map(float, Path("pay").read_text().split())
+            Path("pay").write_text(" ".join(map(str, rest)))
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return np.ones(1, np.float32), self.pay, False, False, {}
+
+
 gym.register("Counter-v0", "toy_envs:Counter", max_episode_steps=7)
 gym.register("Endless-v0", "toy_envs:Counter")
 gym.register("Constant-v0", "toy_envs:Constant", max_episode_steps=5)
@@ -145,3 +174,5 @@ gym.register("Watched-v0", lambda: gym.wrappers.RecordEpisodeStatistics(gym.make
 gym.register("Whitened-v0", lambda: gym.wrappers.NormalizeObservation(Moody()))
 gym.register("Rescored-v0", lambda: gym.wrappers.NormalizeReward(Moody()))
 gym.register("Aim-v0", "toy_envs:Aim", max_episode_steps=6)
+gym.register("Judged-v0", "toy_envs:Judged", max_episode_steps=6)
+gym.register("Fickle-v0", "toy_envs:Fickle", max_episode_steps=1)

@@ -102,6 +102,14 @@ class Untyped(Gymnax):
         return jnp.zeros(2), state + action[0], 0, False, False, {"final_observation": jnp.zeros(2)}
 
 
+class Judged(Gymnax):
+    """An episode succeeds if its name is above a half."""
+
+    def step(self, key, state, action, params):
+        *outcome, info = super().step(key, state, action, params)
+        return *outcome[:3], False, outcome[4], info | {"success": state[1] > 0.5, "age": state[0]}
+
+
 def functional():
     return FunctionalJaxEnv(Functions(), {"render_modes": [], "jax": True})
 
