@@ -1106,7 +1106,8 @@ def as_it_began(args: Args, task: dict) -> tuple[Args, dict]:
 
 def load_dataset(args: Args, needs: list[str]) -> tuple[Args, Dataset]:
     """The arguments with the env filled in, and the data. `needs` names the columns used."""
-    name = args.dataset or str(Path(__file__).parent / "examples" / "pendulum.npz")
+    installed = (here := Path(__file__).parent).glob("onefile_rl/pendulum.npz")
+    name = args.dataset or str(next(installed, here / "examples" / "pendulum.npz"))
     if not args.dataset:
         ways = "a Minari id such as mujoco/halfcheetah/medium-v0, or a file from `python "
         ways += f"sac_jax.py --env-id {args.env_id or 'Pendulum-v1'} --save-dataset data.npz`"

@@ -10,9 +10,9 @@
 
     python sac_bn_jax.py --env-id Walker2d-v4
 
-It adds to SAC (arXiv 1812.05905) batch-normalised critics from CrossQ (arXiv 1902.05605), and
-unit-norm weights, scaled rewards and a delayed actor as in XQC and FlashSAC. Targets look n steps
-ahead, observations are standardised, and the networks are small enough to suit a CPU.
+It adds to SAC (arXiv 1812.05905) batch-normalised critics from CrossQ (arXiv 1902.05605). As in XQC
+and FlashSAC, they are categorical, have unit-norm weights and learn from scaled rewards, and the
+actor is delayed. Targets look n steps ahead, and the networks are small enough to suit a CPU.
 """
 
 import dataclasses
@@ -55,6 +55,7 @@ import orbax.checkpoint as ocp
 import tyro
 from flax import struct
 from flax.training.train_state import TrainState
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from jax import Array
 from minari.serialization import deserialize_space, serialize_space
 from psutil import virtual_memory
@@ -100,7 +101,7 @@ class Args:
     """steps of uniform actions before the first update"""
     updates_per_step: float = flag(1.0, above=0)
     """updates of the critics per transition collected"""
-    policy_delay: int = flag(2, above=0, size=True)
+    policy_delay: int = flag(2, above=0, at_most=16)
     """updates of the critics for each of the actor and the temperature"""
     gamma: float = flag(0.99, at_least=0, at_most=1)
     """the discount factor"""
@@ -122,8 +123,6 @@ class Args:
     """the actor's hidden layers"""
     critic_hidden_sizes: tuple[int, ...] = flag((128, 128), above=0, size=True)
     """each critic's hidden layers"""
-    num_critics: int = flag(2, above=0, size=True)
-    """critics in the ensemble; their minimum is the value"""
     bfloat16: bool = False
     """multiply between hidden layers in bfloat16: faster on a CPU with avx512_bf16, else slower"""
 
@@ -164,6 +163,8 @@ class Args:
 Params = Any  # a pytree of arrays
 Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
+NUM_CRITICS, MAX_VALUE = 2, 5.0
+ATOMS = np.linspace(-MAX_VALUE, MAX_VALUE, 101)  # the values that a critic has logits for
 
 
 @jax.custom_vjp
@@ -186,16 +187,9 @@ def dense(size: int, bfloat16: bool, use_bias: bool = True) -> nn.Dense:
     return nn.Dense(size, use_bias, dot_general=product)
 
 
-class Normal(distrax.Normal):
-    def _sample_from_std_normal(self, key: Array, n: int) -> Array:
-        # For speed alone: flat and fenced off, noise is computed once, in SIMD, not at each use.
-        noise = jax.random.normal(key, (n * math.prod(self.batch_shape),))
-        return jax.lax.optimization_barrier(noise).reshape(n, *self.batch_shape)
-
-
 def tanh_normal(mean: Array, std: Array | float) -> distrax.Transformed:
     """A Gaussian squashed by tanh, so that actions lie in [-1, 1]."""
-    gaussian = distrax.Independent(Normal(mean, std), 1)
+    gaussian = distrax.Independent(distrax.Normal(mean, std), 1)
     return distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
 
 
@@ -214,34 +208,36 @@ class Actor(nn.Module):
 
 class Critic(nn.Module):
     args: Args
+    rows: slice
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        """With mutable "batch_stats" it normalises by the batch, and else by running statistics."""
-        running = not self.is_mutable_collection("batch_stats")
+        running = not self.is_mutable_collection("batch_stats")  # else the batch's own statistics
         for layer, size in enumerate(self.args.critic_hidden_sizes):
             x = dense(size, self.args.bfloat16 and layer > 0, use_bias=False)(x)
             x = nn.relu(nn.BatchNorm(use_running_average=running, momentum=0.99)(x))
-        return nn.Dense(1, name="head")(x).squeeze(-1)
+        return nn.Dense(len(ATOMS), name="head")(x[self.rows])
 
 
 class Critics(nn.Module):
     args: Args
 
     @nn.compact
-    def __call__(self, obs: Array, action: Array) -> Array:  # (critics, B)
+    def __call__(self, obs: Array, action: Array, rows: slice = slice(None)) -> Array:
+        """Logits (critics, rows, atoms). The other rows only take part in the batch norms."""
         axes = {"params": 0, "batch_stats": 0}
         ensemble = nn.vmap(Critic, variable_axes=axes, split_rngs={"params": True})
         x = jnp.concatenate([obs, action], axis=-1)
         # A copy of the input per critic spares XLA a transpose of each hidden layer.
-        return ensemble(self.args)(jnp.broadcast_to(x, (self.args.num_critics, *x.shape)))
+        return ensemble(self.args, rows)(jnp.broadcast_to(x, (NUM_CRITICS, *x.shape)))
+
+
+def value(logits: Array) -> Array:  # (..., atoms) to Q (...)
+    return nn.softmax(logits) @ ATOMS
 
 
 def with_unit_norm(params: Params) -> Params:
-    """Scale each normalised unit's incoming weights to norm 1.
-
-    Batch norm hides their scale, so left alone they would grow, and each step would turn them less.
-    """
+    """Batch norm hides the scale of a unit's weights. If they grew, steps would turn them less."""
 
     def project(path: tuple, w: Array) -> Array:
         normalised = path[-1].key == "kernel" and path[-2].key != "head"
@@ -261,27 +257,6 @@ def standardise(moments: dict, obs: Array) -> Array:
     return ((obs - moments["mean"]) / (jnp.sqrt(moments["var"]) + 1e-8)).clip(-10, 10)
 
 
-class Returns(struct.PyTreeNode):
-    """Statistics of G ← γ G + r, which runs along each episode."""
-
-    current: Array  # (envs,)
-    moments: dict
-    largest: Array  # of |G|
-
-    def add(self, step: "Transition", gamma: float, count: Array) -> Self:
-        g = gamma * self.current + step.reward
-        return self.replace(
-            current=jnp.where(step.terminated | step.truncated, 0.0, g),
-            moments=add_to_moments(self.moments, g, count),
-            largest=jnp.maximum(self.largest, jnp.abs(g).max()),
-        )
-
-    @property
-    def scale(self) -> Array:
-        """What rewards are divided by, so that values stay within about ±5 in any units."""
-        return jnp.maximum(jnp.sqrt(self.moments["var"]), self.largest / 5) + 1e-8
-
-
 class Transition(struct.PyTreeNode):
     obs: Any  # (B, obs)
     action: Any  # (B, actions), in [-1, 1]
@@ -289,6 +264,23 @@ class Transition(struct.PyTreeNode):
     next_obs: Any  # (B, obs); at an episode's end, its true last observation
     terminated: Any  # (B,)
     truncated: Any  # (B,)
+
+
+class Returns(struct.PyTreeNode):
+    """Statistics of G ← γ G + r. Like a value, it runs on through a time limit."""
+
+    current: Array  # (envs,)
+    moments: dict
+    largest: Array  # of |G|
+
+    def add(self, step: Transition, gamma: float, count: Array) -> "Returns":
+        g = gamma * self.current + step.reward
+        moments, largest = add_to_moments(self.moments, g, count), abs(g).max(initial=self.largest)
+        return Returns(jnp.where(step.terminated, 0.0, g), moments, largest)
+
+    def scale(self) -> Array:
+        """What rewards are divided by, so that values fit the atoms in any units."""
+        return jnp.maximum(jnp.sqrt(self.moments["var"]), self.largest / MAX_VALUE) + 1e-8
 
 
 class Batch(struct.PyTreeNode):
@@ -346,12 +338,13 @@ def soft_td_target(batch: Batch, next_q: Array, next_log_prob: Array, alpha: Arr
     return batch.reward + batch.discount * (next_q.min(axis=0) - alpha * next_log_prob)
 
 
-def critic_loss(q: Array, target: Array) -> tuple[Array, Metrics]:  # (critics, B), (B,)
-    """The sum of the critics' mean squared Bellman errors."""
-    errors = jnp.square(q - target).mean(axis=1)
-    metrics = {"losses/qf_loss": errors.mean()}
+def critic_loss(logits: Array, target: Array) -> tuple[Array, Metrics]:  # (critics, B, atoms), (B,)
+    """Cross-entropy with a narrow Gaussian around the target (Farebrother et al., 2403.03950)."""
+    distance = (ATOMS - target.clip(-MAX_VALUE, MAX_VALUE)[:, None]) / (ATOMS[1] - ATOMS[0])
+    errors = optax.softmax_cross_entropy(logits, nn.softmax(-0.5 * (distance / 0.75) ** 2)).mean(1)
+    metrics, q = {"losses/qf_loss": errors.mean()}, value(logits).mean(axis=1)
     for i in range(len(q)):
-        metrics |= {f"losses/qf{i + 1}_loss": errors[i], f"losses/qf{i + 1}_values": q[i].mean()}
+        metrics |= {f"losses/qf{i + 1}_loss": errors[i], f"losses/qf{i + 1}_values": q[i]}
     return errors.sum(), metrics
 
 
@@ -384,22 +377,18 @@ def descend(model: TrainState, objective: Callable) -> tuple[TrainState, Array, 
 
 
 def update_critics(args: Args, agent: Agent, batch: Batch, key: Array) -> tuple[Agent, Metrics]:
-    """One step each for the critics and their targets."""
+    """One step for the critics. They and their targets normalise (s, a) and (s', a') together."""
     next_policy = agent.actor.apply_fn(agent.actor.params, batch.next_obs)
     next_action, next_log_prob = next_policy.sample_and_log_prob(seed=key)
+    joint = jnp.vstack([batch.obs, batch.next_obs]), jnp.vstack([batch.action, next_action])
+    q, size = partial(agent.critics.apply_fn, mutable="batch_stats"), len(batch.obs)
 
-    def values(params: Params) -> tuple[Array, Array, Params]:
-        """Q(s, a) and Q(s', a') in one batch, so that the same statistics normalise both."""
-        joint = jnp.vstack([batch.obs, batch.next_obs]), jnp.vstack([batch.action, next_action])
-        q, stats = agent.critics.apply_fn(params | agent.batch_stats, *joint, mutable="batch_stats")
-        return *jnp.split(q, 2, axis=1), stats
-
-    _, next_q, _ = values(agent.target_params)
-    y = soft_td_target(batch, next_q, next_log_prob, agent.alpha)
+    next_logits, _ = q(agent.target_params | agent.batch_stats, *joint, rows=slice(size, None))
+    y = soft_td_target(batch, value(next_logits), next_log_prob, agent.alpha)
 
     def objective(params: Params) -> tuple[Array, tuple]:
-        q, _, stats = values(params)
-        loss, metrics = critic_loss(q, y)
+        logits, stats = q(params | agent.batch_stats, *joint, rows=slice(size))
+        loss, metrics = critic_loss(logits, y)
         return loss, (stats, metrics)
 
     critics, _, (stats, metrics) = descend(agent.critics, objective)
@@ -413,8 +402,8 @@ def update_actor(args: Args, agent: Agent, batch: Batch, key: Array) -> tuple[Ag
 
     def objective(params: Params) -> tuple[Array, Array]:
         action, log_prob = agent.actor.apply_fn(params, batch.obs).sample_and_log_prob(seed=key)
-        q = agent.critics.apply_fn(agent.critics.params | agent.batch_stats, batch.obs, action)
-        return actor_loss(q, log_prob, agent.alpha), -log_prob.mean()
+        logits = agent.critics.apply_fn(agent.critics.params | agent.batch_stats, batch.obs, action)
+        return actor_loss(value(logits), log_prob, agent.alpha), -log_prob.mean()
 
     actor, loss, entropy = descend(agent.actor, objective)
     metrics = {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": agent.alpha}
@@ -440,19 +429,11 @@ class State(struct.PyTreeNode):
         """What `deterministic_action` needs, which is also saved alone."""
         return self.agent.actor.params | {"obs_moments": self.obs_moments}
 
-    def end_episodes(self) -> Self:
-        returns = self.returns.replace(current=0 * self.returns.current)
-        return self.replace(buffer=self.buffer.end_episodes(), returns=returns)
 
-
-def falling(args: Args, first: float, last: float, updates_per_count: int) -> optax.Schedule:
-    """A line from `first` to `last` over --decay-steps, which then stays there."""
-    updates = args.decay_steps * args.updates_per_step
-    return optax.linear_schedule(first, last, math.ceil(updates / updates_per_count))
-
-
-def learning_rate(args: Args, updates_per_count: int) -> optax.Schedule:
-    return falling(args, args.learning_rate, args.final_learning_rate, updates_per_count)
+def learning_rate(args: Args, delay: int) -> optax.Schedule:
+    """The rate by the number of a model's own updates, each of which takes `delay` critics'."""
+    updates = math.ceil(args.decay_steps * args.updates_per_step / delay)
+    return optax.linear_schedule(args.learning_rate, args.final_learning_rate, updates)
 
 
 def init_state(args: Args, obs_size: int, action_size: int) -> State:
@@ -492,11 +473,12 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
 
 def draw(args: Args, state: State, key: Array) -> Batch:
     """A batch, in the units that the newest statistics give."""
-    n = jnp.round(falling(args, args.n_step, 1, args.policy_delay)(state.agent.actor.step))
+    steps = state.buffer.count * args.num_envs
+    n = jnp.round(optax.linear_schedule(args.n_step, 1, args.decay_steps)(steps))
     batch = state.buffer.sample(key, args.batch_size, n, args.n_step, args.gamma)
     return batch.replace(
         obs=standardise(state.obs_moments, batch.obs),
-        reward=batch.reward / state.returns.scale,
+        reward=batch.reward / state.returns.scale(),
         next_obs=standardise(state.obs_moments, batch.next_obs),
     )
 
@@ -516,9 +498,8 @@ def learn(args: Args, state: State, num_updates: Array) -> tuple[State, Metrics]
     """Each update is --policy-delay steps for the critics, and then one for the actor."""
 
     def update(agent: Agent) -> tuple[Agent, Metrics]:
-        for key in jax.random.split(
-            jax.random.fold_in(state.learn_key, agent.actor.step), args.policy_delay
-        ):
+        for _ in range(args.policy_delay):
+            key = jax.random.fold_in(state.learn_key, agent.critics.step)
             batch_key, critic_key, actor_key = jax.random.split(key, 3)
             batch = draw(args, state, batch_key)
             agent, critic_metrics = update_critics(args, agent, batch, critic_key)
@@ -565,12 +546,10 @@ def open_envs(args: Args) -> Iterator[tuple[Any, "Spaces"]]:
     makers: list = [partial(UnitEnv, args)] * args.num_envs
     with ExitStack() as stack:
         if args.async_envs:  # JAX's threads would not survive a fork
-            envs: Any = gym.vector.AsyncVectorEnv(
-                makers, context="spawn", autoreset_mode="SameStep"
-            )
+            envs: Any = AsyncVectorEnv(makers, context="spawn", autoreset_mode="SameStep")
             stack.callback(stop_workers, envs)
         else:
-            envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
+            envs = SyncVectorEnv(makers, autoreset_mode="SameStep")
             stack.callback(envs.close)
         yield envs, envs.get_attr("spaces")[0]
 
@@ -582,13 +561,12 @@ def true_next_obs(obs: np.ndarray, info: dict) -> np.ndarray:
 
 
 def train(args: Args) -> None:
-    """`run.record` logs, saves and evaluates when they are due."""
     if args.total_timesteps <= args.learning_starts:
         print("Nothing will be learned: --total-timesteps is within --learning-starts")
     with open_envs(args) as (envs, spaces), open_run(args, spaces.task) as run, saving_dataset(run):
         state = run.restore(partial(init_state, args, *spaces.sizes))
         require_memory_for(learn, args, state, 1)
-        state = state.end_episodes()  # no simulator can be saved
+        state = state.replace(buffer=state.buffer.end_episodes())  # no simulator can be saved
         seeds = np.random.default_rng([args.seed, run.step]).integers(2**31, size=args.num_envs)
         obs, _ = envs.reset(seed=[*seeds.tolist()])
         action = act(args, state, obs)
@@ -597,7 +575,7 @@ def train(args: Args) -> None:
             last_obs = true_next_obs(next_obs, info)
             transition = Transition(obs, action, reward, last_obs, terminated, truncated)
             state, metrics, action = agent_step(args, state, transition, next_obs)
-            run.record(args.num_envs, state, metrics, ended=info.get("final_info"))
+            run.record(args.num_envs, state, metrics, info.get("final_info"))  # logs and saves
             obs = next_obs
 
 
@@ -839,7 +817,7 @@ class UnitEnv(gym.Wrapper):
         return self.observe(obs), reward, terminated, truncated, info
 
 
-def stop_workers(envs: gym.vector.AsyncVectorEnv) -> None:
+def stop_workers(envs: AsyncVectorEnv) -> None:
     with suppress(OSError, EOFError):  # a worker has died
         envs.close(timeout=1)  # for a step in progress
     for worker in envs.processes:

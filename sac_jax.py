@@ -55,6 +55,7 @@ import orbax.checkpoint as ocp
 import tyro
 from flax import struct
 from flax.training.train_state import TrainState
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from jax import Array
 from minari.serialization import deserialize_space, serialize_space
 from psutil import virtual_memory
@@ -543,12 +544,10 @@ def open_envs(args: Args) -> Iterator[tuple[Any, "Spaces"]]:
     makers: list = [partial(UnitEnv, args)] * args.num_envs
     with ExitStack() as stack:
         if args.async_envs:  # JAX's threads would not survive a fork
-            envs: Any = gym.vector.AsyncVectorEnv(
-                makers, context="spawn", autoreset_mode="SameStep"
-            )
+            envs: Any = AsyncVectorEnv(makers, context="spawn", autoreset_mode="SameStep")
             stack.callback(stop_workers, envs)
         else:
-            envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
+            envs = SyncVectorEnv(makers, autoreset_mode="SameStep")
             stack.callback(envs.close)
         yield envs, envs.get_attr("spaces")[0]
 
@@ -818,7 +817,7 @@ class UnitEnv(gym.Wrapper):
         return self.observe(obs), reward, terminated, truncated, info
 
 
-def stop_workers(envs: gym.vector.AsyncVectorEnv) -> None:
+def stop_workers(envs: AsyncVectorEnv) -> None:
     with suppress(OSError, EOFError):  # a worker has died
         envs.close(timeout=1)  # for a step in progress
     for worker in envs.processes:

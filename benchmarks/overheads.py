@@ -32,6 +32,7 @@ HALFCHEETAH = OFFLINE | {"env_id": "HalfCheetah-v4"}
 # A run that is just long enough to give a rate and to evaluate twice. All else is the default.
 SHORT_RUNS: dict[str, dict[str, Any]] = {
     "sac_jax": {"total_timesteps": 2000, "learning_starts": 0},
+    "sac_bn_jax": {"total_timesteps": 4000, "learning_starts": 0},
     "sac_rnn_jax": {"total_timesteps": 8000, "learning_starts": 0},
     "cql_jax": HALFCHEETAH | {"total_updates": 100},
     "rank_bc_jax": HALFCHEETAH | {"total_updates": 100},

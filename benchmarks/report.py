@@ -2,21 +2,20 @@
 
     python benchmarks/report.py runs docs/curves/sac.csv --out report
 
-It writes report.md, curves.png, scores.csv and curves.csv, from which it can draw them again.
+It writes a table (report.md, scores.tex, scores.csv), a figure (curves.png, curves.pdf), and
+curves.csv, from which it can make them again.
 """
 
 import csv
 import dataclasses
 import os
-import re
 import sys
-import textwrap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 import tyro
-from curves import (
+from reporting.curves import (
     COLUMNS,
     Curves,
     Group,
@@ -27,10 +26,11 @@ from curves import (
     write_csv,
     write_curves,
 )
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
-from scipy.special import stdtrit
+from reporting.figure import draw
+from reporting.scores import Score, score
+from reporting.tables import LATEX_START, MARKDOWN_START, latex, markdown
+
+SCORE_COLUMNS = [*Group._fields, *Score._fields[:-1]]
 
 
 @dataclasses.dataclass
@@ -45,112 +45,12 @@ class Args:
     """cut all runs at this step, finished or not, and leave out those that are short of it"""
     only: str = ""
     """keep the rows whose "env name" contains this text"""
-
-
-class Score(NamedTuple):
-    """A group at the last step that was scored in all its seeds."""
-
-    step: int
-    seeds: int
-    mean: float
-    margin: float | None  # half of the mean's 95% confidence interval, by Student's t
-    seconds: float
-    returns: list[float]
-
-
-SCORE_COLUMNS = [*Group._fields, *Score._fields[:-1]]
-TABLE_HEADER = "| env | name | length | seeds | return | 95% interval | each seed | minutes |"
-
-
-def score(seeds: dict[int, np.ndarray]) -> Score:
-    steps, seconds, returns = aligned(seeds)
-    shared = np.flatnonzero(np.all([np.isin(steps, p[:, 0]) for p in seeds.values()], axis=0))
-    last = shared[-1] if len(shared) else -1
-    step, seconds, returns = steps[last], seconds[:, last], returns[:, last]
-    n = len(returns)
-    margin = float(stdtrit(n - 1, 0.975) * returns.std(ddof=1) / n**0.5) if n > 1 else None
-    return Score(
-        int(step), n, float(returns.mean()), margin, float(seconds.mean()), returns.tolist()
-    )
-
-
-def aligned(seeds: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Steps (n,) in the range that all seeds cover, and their seconds and returns (seeds, n)."""
-    curves = [seeds[seed] for seed in sorted(seeds)]
-    steps = np.unique(np.concatenate([points[:, 0] for points in curves]))
-    first, last = max(p[0, 0] for p in curves), min(p[-1, 0] for p in curves)
-    steps = np.unique(steps.clip(first, last))
-    seconds, returns = (
-        np.array([np.interp(steps, p[:, 0], p[:, i]) for p in curves]) for i in (1, 2)
-    )
-    return steps, seconds, returns
-
-
-@rc_context({"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3})
-def draw(path: Path, curves: Curves) -> None:
-    """A row of two panels per env. A line is a mean, in a band from the worst seed to the best."""
-    panels = sorted({(group.env, group.unit) for group in curves})
-    figure = Figure(figsize=(12, 3 * len(panels)), layout="constrained")
-    grid = figure.subplots(len(panels), 2, sharey="row", squeeze=False)
-    for (env, unit), axes in zip(panels, grid, strict=True):
-        legend = {}
-        for i, group in enumerate(sorted(g for g in curves if (g.env, g.unit) == (env, unit))):
-            steps, seconds, returns = aligned(curves[group])
-            style = {
-                "marker": "." if len(steps) < 30 else "",
-                "linestyle": ("-", "--", ":")[i // 10 % 3],
-            }
-            for axis, x in zip(axes, (steps, seconds.mean(axis=0) / 60), strict=True):
-                (line,) = axis.plot(x, returns.mean(axis=0), color=f"C{i}", **style)
-                axis.fill_between(
-                    x, returns.min(axis=0), returns.max(axis=0), color=f"C{i}", alpha=0.2, lw=0
-                )
-            legend[textwrap.fill(f"{group.name} (n={len(returns)})", 36)] = line
-        axes[0].set(title=env.rpartition(":")[2], xlabel=unit, ylabel="return", xlim=0)
-        axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes[1].set(xlabel="minutes", xlim=0)
-        axes[1].legend(
-            legend.values(), legend, loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-        )
-    figure.savefig(path, dpi=80)
-
-
-def number(x: float) -> str:
-    return f"{x:,.0f}" if abs(x) >= 100 else f"{x:.3g}"
-
-
-def literal(text: object) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*|<>\[\]&$~]|\b_|_\b", r"\\\g<0>", " ".join(str(text).split()))
-
-
-def markdown(scores: dict[Group, Score], left_out: dict[Path, str], args: Args) -> str:
-    lines = [TABLE_HEADER, "|---" * 8 + "|"]
-    for group, s in scores.items():
-        interval = "" if s.margin is None else f"± {number(s.margin)}"
-        cells = [
-            group.env,
-            group.name,
-            f"{s.step:,} {group.unit}",
-            s.seeds,
-            number(s.mean),
-            interval,
-        ]
-        cells += [", ".join(map(number, s.returns)), f"{s.seconds / 60:.1f}"]
-        lines.append(f"| {' | '.join(map(literal, cells))} |")
-    measure = (
-        f"mean of its last {args.last_episodes} training episodes"
-        if args.last_episodes
-        else "last evaluation"
-    )
-    lines += [
-        f"\nA run's return is the {measure}. Intervals are Student's t over the seeds.",
-        "In the figure, a line is the seeds' mean and a band runs from the worst to the best.",
-        "\n![Learning curves](curves.png)",
-    ]
-    if left_out:
-        lines += ["\nLeft out:\n", *(f"- {literal(f'{k}: {v}')}" for k, v in left_out.items())]
-    return "\n".join(lines) + "\n"
+    x: Literal["steps", "minutes"] = "steps"
+    """what the figure's curves are drawn against"""
+    columns: int | None = None
+    """panels side by side in the figure; None is up to 3"""
+    rename: dict[str, str] = dataclasses.field(default_factory=dict)
+    """OLD NEW pairs: what to call a name or an env in the figure and the tables"""
 
 
 def run_folders(source: Path) -> list[Path]:
@@ -183,12 +83,25 @@ def gather(args: Args) -> tuple[Curves, dict[Path, str]]:
     }, left_out | repeats
 
 
+def renamed(curves: Curves, labels: dict[str, str]) -> Curves:
+    known = {word for group in curves for word in group[:2]}
+    for old in labels.keys() - known:
+        raise Unusable(f"--rename: there is no {old!r} among {sorted(known)}")
+    new = {
+        Group(labels.get(g.env, g.env), labels.get(g.name, g.name), g.unit): curves[g]
+        for g in curves
+    }
+    if len(new) < len(curves) or not all(map(str.strip, labels.values())):
+        raise Unusable("--rename must leave each curve of an env a name of its own")
+    return new
+
+
 def require_own_files(out: Path) -> None:
     """An earlier report may be replaced, and nothing else. Its files are known by their headers."""
-    headers = {"report.md": TABLE_HEADER, "scores.csv": ",".join(SCORE_COLUMNS)}
-    headers["curves.csv"] = ",".join(COLUMNS)
-    for name in [name for name in (*headers, "curves.png") if (out / name).exists()]:
-        witness = name if name in headers else "report.md"
+    headers = {"report.md": MARKDOWN_START, "scores.tex": LATEX_START}
+    headers |= {"scores.csv": ",".join(SCORE_COLUMNS[:8]), "curves.csv": ",".join(COLUMNS)}
+    for name in [name for name in (*headers, "curves.png", "curves.pdf") if (out / name).exists()]:
+        witness = {"curves.png": "report.md", "curves.pdf": "scores.tex"}.get(name, name)
         start = (out / witness).read_bytes()[:200] if (out / witness).is_file() else b""
         if not start.decode(errors="replace").startswith(headers[witness]):
             raise Unusable(f"{out / name} is not from a report: choose another --out")
@@ -196,8 +109,8 @@ def require_own_files(out: Path) -> None:
 
 def report(args: Args) -> None:
     require_own_files(args.out)
-    if args.last_episodes < 0 or (args.until is not None and args.until < 1):
-        raise Unusable("--last-episodes must be 0 or more, and --until above 0")
+    if args.last_episodes < 0 or any(n is not None and n < 1 for n in (args.until, args.columns)):
+        raise Unusable("--last-episodes must be 0 or more, and --until and --columns above 0")
     curves, left_out = gather(args)
     if not curves:
         reasons = "".join(f"; {folder}: {reason}" for folder, reason in left_out.items())
@@ -206,14 +119,16 @@ def report(args: Args) -> None:
         raise Unusable(
             f"{args.out} holds a source, which would be overwritten: choose another --out"
         )
+    curves = renamed(curves, args.rename)
     scores = {group: score(seeds) for group, seeds in curves.items()}
     args.out.mkdir(parents=True, exist_ok=True)
     write_curves(args.out / "curves.csv", curves)
     rows = [[*group, *s[:-1]] for group, s in scores.items()]
     write_csv(args.out / "scores.csv", [SCORE_COLUMNS, *rows])
-    text = markdown(scores, left_out, args)
+    text = markdown(scores, left_out, args.last_episodes)
     (args.out / "report.md").write_text(text, encoding="utf-8")
-    draw(args.out / "curves.png", curves)
+    (args.out / "scores.tex").write_text(latex(scores), encoding="utf-8")
+    draw(args.out, curves, args.x == "minutes", args.columns)
     print(f"{text}\nThe report is in {args.out}")
 
 

@@ -1,12 +1,14 @@
-"""Train one of SBX's agents for a stated time, and print its learning curve.
+"""Train one of SBX's agents until it reaches a score or a limit, and print its learning curve.
 
-    benchmarks/.peers/baselines/bin/python benchmarks/sbx_to_score.py crossq Walker2d-v4 1 420
+    benchmarks/.peers/baselines/bin/python benchmarks/sbx_to_score.py SEED MOST_STEPS
 
 `speed.py sac` installs that environment. The seconds leave out imports and evaluations.
 """
 
 import argparse
+import math
 import time
+from functools import partial
 from typing import Any
 
 import sbx
@@ -14,12 +16,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
-EVAL_INTERVAL, STEPS_PER_CALL = 10_000, 200
+EVAL_INTERVAL, STEPS_PER_CALL = 20_000, 200
 
 
-def crossq(env_id: str, seed: int) -> tuple[Any, Any]:
-    """CrossQ at SBX's defaults, and envs to evaluate it on."""
-    return sbx.CrossQ("MlpPolicy", env_id, seed=seed), make_vec_env(env_id, 10, 1_000_000 * seed)
+def at_defaults(agent: type, env_id: str, seed: int) -> tuple[Any, Any]:
+    """The model, and envs to evaluate it on."""
+    return agent("MlpPolicy", env_id, seed=seed), make_vec_env(env_id, 10, 1_000_000 * seed)
 
 
 def small_sac(env_id: str, seed: int) -> tuple[Any, Any]:
@@ -42,25 +44,31 @@ def small_sac(env_id: str, seed: int) -> tuple[Any, Any]:
 
 
 def main() -> None:
-    agents = {"crossq": crossq, "small-sac": small_sac}
+    agents: dict = {
+        "sac": partial(at_defaults, sbx.SAC),
+        "crossq": partial(at_defaults, sbx.CrossQ),
+    }
+    agents["small-sac"] = small_sac
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("agent", choices=agents)
-    parser.add_argument("env_id")
     parser.add_argument("seed", type=int)
-    parser.add_argument("seconds", type=float)
+    parser.add_argument("most_steps", type=int)
+    parser.add_argument("--agent", choices=agents, default="sac")
+    parser.add_argument("--env-id", default="HalfCheetah-v4")
+    parser.add_argument("--score", type=float, default=5_000)
+    parser.add_argument("--seconds", type=float, default=math.inf)
     args = parser.parse_args()
     (model, eval_envs), seconds = agents[args.agent](args.env_id, args.seed), 0.0
-    while seconds < args.seconds:
+    score, stopped = -math.inf, False
+    while score < args.score and not stopped:
         start = time.perf_counter()
         model.learn(STEPS_PER_CALL, reset_num_timesteps=False)
-        seconds += time.perf_counter() - start
-        if model.num_timesteps % EVAL_INTERVAL == 0 or seconds >= args.seconds:
+        seconds, step = seconds + time.perf_counter() - start, model.num_timesteps
+        stopped = seconds >= args.seconds or step >= args.most_steps
+        if step % EVAL_INTERVAL == 0 or stopped:
             if model.get_vec_normalize_env():
                 sync_envs_normalization(model.env, eval_envs)
             score, _ = evaluate_policy(model, eval_envs, n_eval_episodes=10)
-            print(
-                f"step {model.num_timesteps}: return {score:.0f} after {seconds:.0f} s", flush=True
-            )
+            print(f"step {step}: return {score:.0f} after {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

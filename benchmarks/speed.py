@@ -25,6 +25,8 @@ import tyro
 ROOT = Path(__file__).resolve().parent.parent
 DATASETS = {"halfcheetah.npz": (17, 6), "door.npz": (39, 28)}  # synthetic, of these sizes
 APART = {"d3rlpy": ["d3rlpy>=2.8"], "memorax": ["memorax==1.0.1"]}  # their pins clash with SBX's
+CHECKOUTS = {"jax-corl": "cql_jax", "jaxcql": "cql_jax", "dppo": "rank_bc_jax"}
+CHECKOUTS_NEED = ["distrax", "flax", "ml_collections", "mlxu", "optax", "pydantic", "tqdm"]
 
 
 class Case(NamedTuple):
@@ -69,6 +71,8 @@ CASES = {
     "sac-32": sac_case(3200, train_frequency=32),
     "sac-16-envs": sac_case(1600, num_envs=16),
     "sac-pendulum": sac_case(1600, env_id="Pendulum-v1"),
+    "sac-hopper": sac_case(1600, env_id="Hopper-v4"),
+    "sac-walker": sac_case(1600, env_id="Walker2d-v4"),
     "sac-ant": sac_case(1600, env_id="Ant-v4"),
     "sac-humanoid": sac_case(800, env_id="Humanoid-v4"),
     "sac-humanoid-16-envs": sac_case(800, env_id="Humanoid-v4", num_envs=16),
@@ -111,6 +115,10 @@ class Args:
     """rounds, in each of which the script and then each peer runs once"""
     peers: tuple[str, ...] | None = None
     """only these of a case's peers"""
+    checkouts: dict[str, Path] = dataclasses.field(default_factory=dict)
+    """NAME FOLDER pairs: your clones of jax-corl, jaxcql and dppo, which are not packages"""
+    bfloat16: bool = False
+    """give our script --bfloat16; the peers stay in float32"""
     other: dict[str, str] = dataclasses.field(default_factory=dict)
     """more peers, as NAME COMMAND pairs; a command takes peers.py's arguments and prints a rate"""
 
@@ -124,13 +132,17 @@ class Timing(NamedTuple):
 def peer_command(peer: str) -> list[str]:
     """Install the peer if need be."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needs = APART.get(peer, project["optional-dependencies"]["peers"])
-    folder = ROOT / "benchmarks" / ".peers" / (peer if peer in APART else "baselines")
+    home, needs = "baselines", project["optional-dependencies"]["peers"]
+    if peer in APART:
+        home, needs = peer, APART[peer]
+    elif peer in CHECKOUTS:  # on our own jax
+        home, needs = "checkouts", [*CHECKOUTS_NEED, "-c", str(ROOT / "constraints.txt")]
+    folder = ROOT / "benchmarks" / ".peers" / home
     python, uv = str(folder / "bin" / "python"), [sys.executable, "-m", "uv", "-q"]
     if not folder.exists():
         subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
     subprocess.run([*uv, "pip", "install", "--python", python, *needs], check=True)
-    return [python, str(ROOT / "benchmarks" / "peers.py")]
+    return [python, str(ROOT / "benchmarks" / "timing" / "peers.py")]
 
 
 def write_datasets(folder: Path, rows: int = 100_000) -> None:
@@ -200,12 +212,20 @@ def table_row(case: str, name: str, timings: list[Timing], ours: list[Timing]) -
 
 def compare(name: str, args: Args, folder: Path) -> None:
     case = CASES[name]
+    rounded = args.bfloat16 and case.script != "ppo_atari_jax"
+    ours = case._replace(settings=case.settings | {"bfloat16": True}) if rounded else case
     chosen = [peer for peer in case.peers if args.peers is None or peer in args.peers]
     commands = {peer: peer_command(peer) for peer in chosen}
+    for peer in [peer for peer in args.checkouts if CHECKOUTS[peer] == case.script]:
+        commands[peer] = [
+            "env",
+            f"PYTHONPATH={args.checkouts[peer].resolve()}",
+            *peer_command(peer),
+        ]
     commands |= {peer: shlex.split(command) for peer, command in args.other.items()}
     timings: dict[str, list[Timing]] = {who: [] for who in (case.script, *commands)}
     for _ in range(args.repeats):
-        timings[case.script].append(time_script(case, folder))
+        timings[case.script].append(time_script(ours, folder))
         for peer, command in commands.items():
             timings[peer].append(time_peer(case, peer, command, folder))
     for who, rounds in timings.items():
@@ -216,6 +236,11 @@ def main() -> None:
     args = tyro.cli(Args, description=__doc__)
     if not set(args.cases) <= set(CASES) or args.repeats < 1:
         print(f"error: choose 1 or more --repeats, of {', '.join(CASES)}", file=sys.stderr)
+        sys.exit(2)
+    if not all(name in CHECKOUTS and path.is_dir() for name, path in args.checkouts.items()):
+        print(
+            f"error: --checkouts takes {', '.join(CHECKOUTS)}, each with a folder", file=sys.stderr
+        )
         sys.exit(2)
     print("| case | program | per second | our ratio (range) | start-up, s | peak GB |")
     print("|---|---|---|---|---|---|")

@@ -63,7 +63,7 @@ stop_slurm() {
 
 is_idle() { [[ $(sinfo --noheader --format %t 2>/dev/null) == idle && ! $(squeue --noheader) ]]; }
 results() { find "$out/runs" -name result.json -printf '%p %T@\n' | sort; }
-half_done() { (($(results | wc -l) >= 5)); }
+half_done() { (($(results | wc -l) >= 6)); }
 submit() { "$root/benchmark.sh" --preset quick --slurm --out "$out"; }
 
 trap stop_slurm EXIT
@@ -84,11 +84,11 @@ job=$(basename "$slurm_log" .out | cut -d- -f2)
 scontrol requeue "$(scontrol show job "$job" --oneliner | sed -nE "s/^JobId=$job ArrayJobId=([0-9]+) ArrayTaskId=([0-9]+) .*/\1_\2/p")"
 await is_idle
 
-[[ $(results | wc -l) == 10 ]] || fail "not all ten runs finished"
+[[ $(results | wc -l) == 12 ]] || fail "not all twelve runs finished"
 [[ ! $(comm -23 <(echo "$finished") <(results)) ]] || fail "a finished run was redone"
 [[ $(grep -c ^started "$slurm_log") == 2 ]] || fail "the task was not requeued"
 grep -q ^Resuming "$victim" || fail "the requeued task did not resume"
-[[ $(grep -cE '(steps|updates) \| 2 \|' "$out/report/report.md") == 5 ]] || fail "the report lacks runs"
+[[ $(grep -cE '(steps|updates) \| 2 \|' "$out/report/report.md") == 6 ]] || fail "the report lacks runs"
 ! grep -q FAILED "${submitted##* in }" || fail "the last job lists a failure"
 cat "$out/report/report.md"
 echo "Passed. The logs are in $home"

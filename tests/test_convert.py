@@ -8,12 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import convert_dataset
 import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import ROOT
+from onefile_rl import convert_dataset
 
 
 @dataclasses.dataclass
@@ -266,7 +267,7 @@ def test_a_damaged_hdf5_group_is_refused(refusal):
 
 def test_the_script_prints_episodes_steps_and_mean_return():
     source = text("episode,x,action,reward\n0,1,0.5,1\n0,2,0.5,2\n1,3,0.5,-0.5\n")
-    command = [sys.executable, convert_dataset.__file__, source, "new/out.npz"]
+    command = [sys.executable, ROOT / "tools" / "convert_dataset.py", source, "new/out.npz"]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "2 episodes (0 terminated, 2 cut off), 3 steps, mean return 1.25;" in printed
     assert os.listdir("new") == ["out.npz"]

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import export_onnx
 import gymnasium as gym
 import numpy as np
 import onnxruntime
 import pytest
 from helpers import cli, refusal
+from onefile_rl import export_onnx
 from test_endings import bn, cql, flags, ppo, rank, rnn, sac
 from test_forks import fork
 from test_stored_runs import unpack

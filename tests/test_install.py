@@ -1,6 +1,7 @@
 """Each way to install, in a fresh environment. These need the package index: pytest -m install."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -50,20 +51,23 @@ def test_a_script_alone_in_a_folder_runs_from_its_header(script):
     assert '"exp_name": "fork"' in Path(script, "config.json").read_text()
 
 
-def test_a_wheel_gives_a_command_for_each_script():
-    call(*UV, "build", "-q", "--wheel", "--python", sys.executable, "--out-dir", "dist", ROOT)
-    install(f"{next(Path('dist').glob('*.whl'))}[onnx]")
-    for script in TINY:
-        assert_trains([f"env/bin/{script}"], script)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_gives_every_command_and_no_name_that_a_user_might_have(source):
+    if source == "wheel":
+        call(*UV, "build", "-q", "--wheel", "--python", sys.executable, "--out-dir", "dist", ROOT)
+        install(f"{next(Path('dist').glob('*.whl'))}[onnx]")
+        for script in TINY:
+            assert_trains([f"env/bin/{script}"], script)
+    else:
+        install(f"onefile-rl[onnx] @ git+{ROOT.as_uri()}")
+        assert_trains(["env/bin/python", "-m", "sac_jax"], "sac_jax")
+        for script in TINY:
+            call(f"env/bin/{script}", "--help")
     assert_converts()
-    call("env/bin/export_onnx", "sac_bn_jax", "--out", "policy.onnx")
-    assert not list(Path("env").glob("lib/*/site-packages/tools"))
-
-
-def test_a_git_url_gives_modules_to_run():
-    install(f"git+{ROOT.as_uri()}")
-    assert_trains(["env/bin/python", "-m", "sac_jax"], "sac_jax")
-    assert_converts()
+    call("env/bin/export_onnx", "sac_jax", "--out", "policy.onnx")
+    (record,) = Path("env").glob("lib/*/site-packages/onefile_rl-*/RECORD")
+    names = {re.match(r"\w*", line)[0] for line in record.read_text().splitlines()}
+    assert names - {"", "__pycache__"} == {*TINY, "common", "onefile_rl"}
 
 
 def test_an_editable_install_gives_the_converter_and_its_extra():

@@ -114,7 +114,8 @@ class Moody(gym.Env):
 class Aim(gym.Env):
     """Shows a target and a decoy, and pays minus the miss. `unit` and `origin` disguise them."""
 
-    def __init__(self, unit=1.0, origin=0.0, bound=1.0, keys=None):
+    def __init__(self, unit=1.0, origin=0.0, bound=1.0, keys=None, pay=1.0):
+        self.pay = pay
         self.unit, self.origin, self.bound, self.keys = unit, origin, bound, keys
         self.action_space = spaces.Box(-bound, bound, (1,))
         self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
@@ -132,7 +133,7 @@ class Aim(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        reward = -abs(action[0] / self.bound - self.shown[0])
+        reward = -self.pay * abs(action[0] / self.bound - self.shown[0])
         return self.observe(), reward, False, False, {}
 
 

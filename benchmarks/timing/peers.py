@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import checkout_peers
 import numpy as np
 
 Trainer = Callable[[int], object]  # takes this many more steps or updates
@@ -92,8 +93,11 @@ def sac_rnn(_: str, settings: dict[str, Any]) -> Trainer:
 
 def main() -> None:
     script, peer, settings, warm_up, steps = sys.argv[1:]
-    build = {"sac_jax": sac, "sac_rnn_jax": sac_rnn, "cql_jax": cql, "ppo_atari_jax": ppo}[script]
-    train = build(peer, json.loads(settings))
+    packages = {"sac_jax": sac, "sac_rnn_jax": sac_rnn, "cql_jax": cql, "ppo_atari_jax": ppo}
+    if peer in checkout_peers.BUILDERS:
+        train = checkout_peers.BUILDERS[peer](json.loads(settings))
+    else:
+        train = packages[script](peer, json.loads(settings))
     train(int(warm_up))
     start = time.perf_counter()
     train(int(steps))

@@ -17,12 +17,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-COLUMNS = ["env", "name", "unit", "seed", "step", "seconds", "return"]
+COLUMNS = ["env", "name", "unit", "seed", "step", "seconds", "return"]  # and perhaps "success"
 CLOCK, EVALUATION, EPISODE = "charts/seconds", "eval/episodic_return", "charts/episodic_return"
+SUCCESS = "eval/success_rate"
 # What runs may differ in and still be pooled. A file counts by its content, not by its path.
 INCIDENTAL = """seed run_dir log_interval eval_interval eval_episodes num_eval_envs eval_only
     checkpoint_interval keep_checkpoints capture_video track wandb_project_name wandb_entity
-    save_dataset dataset scores preferences"""
+    save_dataset dataset scores preferences eval_seed best log_info async_envs"""
 
 
 class Group(NamedTuple):
@@ -33,7 +34,7 @@ class Group(NamedTuple):
     unit: str  # steps or updates
 
 
-Curves = dict[Group, dict[int, np.ndarray]]  # for each seed, rows of (step, seconds, return)
+Curves = dict[Group, dict[int, np.ndarray]]  # for each seed, rows (step, seconds, return, success)
 
 
 class Unusable(Exception):
@@ -62,7 +63,7 @@ def events(folder: Path) -> Iterator[Event]:
 
 def scalars(folder: Path) -> dict[str, np.ndarray]:
     """Rows of (step, value) by tag, without what a killed run logged after its checkpoint."""
-    logs: dict[str, list] = {CLOCK: [(0, 0.0)], EVALUATION: [], EPISODE: []}
+    logs: dict[str, list] = {CLOCK: [(0, 0.0)], EVALUATION: [], EPISODE: [], SUCCESS: []}
     for event in events(folder):
         if event.session_log.status == SessionLog.START:
             logs = {
@@ -90,19 +91,22 @@ def read_points(folder: Path, last_episodes: int, until: int | None) -> np.ndarr
         steps = steps[counts > 0]
         returns = np.array([scores[:count][-last_episodes:].mean() for count in counts if count])
     else:
-        steps, returns = logs[EVALUATION][logs[EVALUATION][:, 0] <= end].T
+        evaluations = {step: value for step, value in logs[EVALUATION] if step <= end}
+        steps, returns = np.reshape([*evaluations.items()], (-1, 2)).T
     if not len(steps):
         raise Unusable(
             f"no {'training episode' if last_episodes else 'evaluation'} by step {end:,}"
         )
-    return np.column_stack([steps, np.interp(steps, *logs[CLOCK].T), returns])
+    rates = {} if last_episodes else dict(logs[SUCCESS].tolist())
+    success = [rates.get(step, math.nan) for step in steps]
+    return np.column_stack([steps, np.interp(steps, *logs[CLOCK].T), returns, success])
 
 
 def read_run(folder: Path, last_episodes: int, until: int | None) -> Run:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         args = config["args"]
-        unit = "updates" if "total_updates" in args else "steps"
+        unit = "updates" if "total_updates" in args and not args.get("online_steps") else "steps"
         group = Group(args["env_id"] or "no env", args["exp_name"], unit)
         settings = {name: value for name, value in args.items() if name not in INCIDENTAL.split()}
         texts = sorted({path.read_bytes() for path in folder.glob("*.py")})  # edits in mid-run too
@@ -142,11 +146,12 @@ def write_csv(path: Path, rows: list[list]) -> None:
 def write_curves(path: Path, curves: Curves) -> None:
     rows = [
         [*group, seed, int(step), round(seconds, 1), float(f"{value:.6g}")]
+        + ["" if math.isnan(success) else float(f"{success:.6g}")]
         for group, seeds in sorted(curves.items())
         for seed, points in sorted(seeds.items())
-        for step, seconds, value in points.tolist()
+        for step, seconds, value, success in points.tolist()
     ]
-    write_csv(path, [COLUMNS, *rows])
+    write_csv(path, [[*COLUMNS, "success"], *rows])
 
 
 def parse_row(header: list[str], row: list[str]) -> tuple[Group, int, list[float]]:
@@ -155,9 +160,10 @@ def parse_row(header: list[str], row: list[str]) -> tuple[Group, int, list[float
     seed, *point = (float(cells[column]) for column in COLUMNS[3:])
     named = env and name and unit.lower() in ("steps", "updates")
     numeric = all(map(math.isfinite, point)) and seed.is_integer() and point[0].is_integer()
-    if not (named and numeric) or any(row[len(header) :]):
+    success = float(cells["success"]) if cells.get("success") else math.nan
+    if not (named and numeric) or success < 0 or success > 1 or any(row[len(header) :]):
         raise ValueError(row)
-    return Group(env, name, unit.lower()), int(seed), point
+    return Group(env, name, unit.lower()), int(seed), [*point, success]
 
 
 def read_curves(path: Path) -> Curves:
@@ -175,12 +181,12 @@ def read_curves(path: Path) -> Curves:
         if not "".join(row).strip():
             continue
         try:
-            group, seed, (step, seconds, value) = parse_row(header, row)
+            group, seed, point = parse_row(header, row)
         except (KeyError, ValueError) as error:
             need = "an env, a name, steps or updates, and plain numbers such as 5000 and -1.5"
             raise Unusable(f"{path}, line {reader.line_num}, needs {need}, not {row}") from error
-        curve = points[group][seed]
-        if curve.setdefault(step, (step, seconds, value)) != (step, seconds, value):
+        curve, step = points[group][seed], point[0]
+        if curve.setdefault(step, point) != point:
             raise Unusable(f"{path}, line {reader.line_num}: this seed already has step {step:.0f}")
     return {
         group: {seed: np.array(sorted(curve.values())) for seed, curve in seeds.items()}

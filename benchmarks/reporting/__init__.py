@@ -1,0 +1,1 @@
+"""The report: curves from runs, their scores, tables and the figure."""

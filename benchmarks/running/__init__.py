@@ -1,0 +1,1 @@
+"""What benchmark.sh trains, and how: on this machine or on Slurm."""
