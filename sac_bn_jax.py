@@ -11,8 +11,8 @@
     python sac_bn_jax.py --env-id Walker2d-v4
 
 It adds to SAC (arXiv 1812.05905) batch-normalised critics from CrossQ (arXiv 1902.05605). As in XQC
-and FlashSAC, they are categorical, have unit-norm weights and learn from scaled rewards, and the
-actor is delayed. Targets look n steps ahead, and the networks are small enough to suit a CPU.
+and FlashSAC, they have unit-norm weights and learn from scaled rewards, and the actor is delayed.
+Targets look n steps ahead, observations are standardised, and the networks are small, for a CPU.
 """
 
 import dataclasses
@@ -106,7 +106,7 @@ class Args:
     gamma: float = flag(0.99, at_least=0, at_most=1)
     """the discount factor"""
     n_step: int = flag(3, above=0, size=True)
-    """rewards that a target adds up at first; this falls to 1 over --decay-steps"""
+    """rewards that a target adds up at first; this falls to 1 in equal stages"""
     tau: float = flag(0.01, at_least=0, at_most=1)
     """how far the target critics move towards the critics"""
     learning_rate: float = flag(1e-3, above=0)
@@ -163,8 +163,7 @@ class Args:
 Params = Any  # a pytree of arrays
 Metrics = dict[str, Any]  # scalars, by the tag that they are logged under
 LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0
-NUM_CRITICS, MAX_VALUE = 2, 5.0
-ATOMS = np.linspace(-MAX_VALUE, MAX_VALUE, 101)  # the values that a critic has logits for
+NUM_CRITICS = 2
 
 
 @jax.custom_vjp
@@ -208,7 +207,6 @@ class Actor(nn.Module):
 
 class Critic(nn.Module):
     args: Args
-    rows: slice
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -216,24 +214,19 @@ class Critic(nn.Module):
         for layer, size in enumerate(self.args.critic_hidden_sizes):
             x = dense(size, self.args.bfloat16 and layer > 0, use_bias=False)(x)
             x = nn.relu(nn.BatchNorm(use_running_average=running, momentum=0.99)(x))
-        return nn.Dense(len(ATOMS), name="head")(x[self.rows])
+        return nn.Dense(1, name="head")(x).squeeze(-1)
 
 
 class Critics(nn.Module):
     args: Args
 
     @nn.compact
-    def __call__(self, obs: Array, action: Array, rows: slice = slice(None)) -> Array:
-        """Logits (critics, rows, atoms). The other rows only take part in the batch norms."""
+    def __call__(self, obs: Array, action: Array) -> Array:  # (critics, B)
         axes = {"params": 0, "batch_stats": 0}
         ensemble = nn.vmap(Critic, variable_axes=axes, split_rngs={"params": True})
         x = jnp.concatenate([obs, action], axis=-1)
         # A copy of the input per critic spares XLA a transpose of each hidden layer.
-        return ensemble(self.args, rows)(jnp.broadcast_to(x, (NUM_CRITICS, *x.shape)))
-
-
-def value(logits: Array) -> Array:  # (..., atoms) to Q (...)
-    return nn.softmax(logits) @ ATOMS
+        return ensemble(self.args)(jnp.broadcast_to(x, (NUM_CRITICS, *x.shape)))
 
 
 def with_unit_norm(params: Params) -> Params:
@@ -279,8 +272,8 @@ class Returns(struct.PyTreeNode):
         return Returns(jnp.where(step.terminated, 0.0, g), moments, largest)
 
     def scale(self) -> Array:
-        """What rewards are divided by, so that values fit the atoms in any units."""
-        return jnp.maximum(jnp.sqrt(self.moments["var"]), self.largest / MAX_VALUE) + 1e-8
+        """What rewards are divided by, so that values stay within about ±5 in any units."""
+        return jnp.maximum(jnp.sqrt(self.moments["var"]), self.largest / 5) + 1e-8
 
 
 class Batch(struct.PyTreeNode):
@@ -338,13 +331,12 @@ def soft_td_target(batch: Batch, next_q: Array, next_log_prob: Array, alpha: Arr
     return batch.reward + batch.discount * (next_q.min(axis=0) - alpha * next_log_prob)
 
 
-def critic_loss(logits: Array, target: Array) -> tuple[Array, Metrics]:  # (critics, B, atoms), (B,)
-    """Cross-entropy with a narrow Gaussian around the target (Farebrother et al., 2403.03950)."""
-    distance = (ATOMS - target.clip(-MAX_VALUE, MAX_VALUE)[:, None]) / (ATOMS[1] - ATOMS[0])
-    errors = optax.softmax_cross_entropy(logits, nn.softmax(-0.5 * (distance / 0.75) ** 2)).mean(1)
-    metrics, q = {"losses/qf_loss": errors.mean()}, value(logits).mean(axis=1)
+def critic_loss(q: Array, target: Array) -> tuple[Array, Metrics]:  # (critics, B), (B,)
+    """The sum of the critics' mean squared Bellman errors."""
+    errors = jnp.square(q - target).mean(axis=1)
+    metrics = {"losses/qf_loss": errors.mean()}
     for i in range(len(q)):
-        metrics |= {f"losses/qf{i + 1}_loss": errors[i], f"losses/qf{i + 1}_values": q[i]}
+        metrics |= {f"losses/qf{i + 1}_loss": errors[i], f"losses/qf{i + 1}_values": q[i].mean()}
     return errors.sum(), metrics
 
 
@@ -377,18 +369,22 @@ def descend(model: TrainState, objective: Callable) -> tuple[TrainState, Array, 
 
 
 def update_critics(args: Args, agent: Agent, batch: Batch, key: Array) -> tuple[Agent, Metrics]:
-    """One step for the critics. They and their targets normalise (s, a) and (s', a') together."""
+    """One step each for the critics and their targets."""
     next_policy = agent.actor.apply_fn(agent.actor.params, batch.next_obs)
     next_action, next_log_prob = next_policy.sample_and_log_prob(seed=key)
     joint = jnp.vstack([batch.obs, batch.next_obs]), jnp.vstack([batch.action, next_action])
-    q, size = partial(agent.critics.apply_fn, mutable="batch_stats"), len(batch.obs)
 
-    next_logits, _ = q(agent.target_params | agent.batch_stats, *joint, rows=slice(size, None))
-    y = soft_td_target(batch, value(next_logits), next_log_prob, agent.alpha)
+    def values(params: Params) -> tuple:
+        """Q(s, a) and Q(s', a') from one batch, so that the same statistics normalise both."""
+        q, stats = agent.critics.apply_fn(params | agent.batch_stats, *joint, mutable="batch_stats")
+        return *jnp.split(q, 2, axis=1), stats
+
+    _, next_q, _ = values(agent.target_params)
+    y = soft_td_target(batch, next_q, next_log_prob, agent.alpha)
 
     def objective(params: Params) -> tuple[Array, tuple]:
-        logits, stats = q(params | agent.batch_stats, *joint, rows=slice(size))
-        loss, metrics = critic_loss(logits, y)
+        q, _, stats = values(params)
+        loss, metrics = critic_loss(q, y)
         return loss, (stats, metrics)
 
     critics, _, (stats, metrics) = descend(agent.critics, objective)
@@ -402,8 +398,8 @@ def update_actor(args: Args, agent: Agent, batch: Batch, key: Array) -> tuple[Ag
 
     def objective(params: Params) -> tuple[Array, Array]:
         action, log_prob = agent.actor.apply_fn(params, batch.obs).sample_and_log_prob(seed=key)
-        logits = agent.critics.apply_fn(agent.critics.params | agent.batch_stats, batch.obs, action)
-        return actor_loss(value(logits), log_prob, agent.alpha), -log_prob.mean()
+        q = agent.critics.apply_fn(agent.critics.params | agent.batch_stats, batch.obs, action)
+        return actor_loss(q, log_prob, agent.alpha), -log_prob.mean()
 
     actor, loss, entropy = descend(agent.actor, objective)
     metrics = {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": agent.alpha}
@@ -473,8 +469,8 @@ def store(args: Args, state: State, transition: Transition) -> tuple[State, Arra
 
 def draw(args: Args, state: State, key: Array) -> Batch:
     """A batch, in the units that the newest statistics give."""
-    steps = state.buffer.count * args.num_envs
-    n = jnp.round(optax.linear_schedule(args.n_step, 1, args.decay_steps)(steps))
+    left = 1 - state.buffer.count * args.num_envs / args.decay_steps
+    n = jnp.ceil(args.n_step * left).clip(min=1)
     batch = state.buffer.sample(key, args.batch_size, n, args.n_step, args.gamma)
     return batch.replace(
         obs=standardise(state.obs_moments, batch.obs),

@@ -83,12 +83,15 @@ def test_the_soft_target():
     assert y.tolist() == approx([3.25, 1])
 
 
-@pytest.mark.parametrize(("target", "learned"), [(1.234, 1.234), (-0.05, -0.05), (99.0, 4.965)])
-def test_the_critics_loss_is_least_where_their_value_is_the_target(target, learned):
-    flat = jnp.zeros((1, 1, 101))
-    slope, metrics = jax.grad(bn.critic_loss, has_aux=True)(flat, jnp.array([target]))
-    assert metrics["losses/qf_loss"] == approx(np.log(101))
-    assert (1 / 101 - slope[0, 0]) @ bn.ATOMS == approx(learned, abs=2e-3)  # slope = p - wanted
+@pytest.mark.parametrize(("steps", "reward"), [(9, 111), (10, 11), (19, 11), (20, 1), (99, 1)])
+def test_n_falls_to_one_in_equal_stages(steps, reward):
+    args = dataclasses.replace(ARGS, decay_steps=30, gamma=1.0)
+    buffer = filled([step(t % 3, terminated=t % 3 == 2) for t in range(3)], capacity=3)
+    buffer = buffer.replace(data=jax.tree.map(lambda x: jnp.tile(x.T, 33).T, buffer.data), count=steps)
+    state = bn.init_state(args, 1, 1).replace(buffer=buffer.replace(count=jnp.int32(steps)))
+    state = state.replace(returns=state.returns.replace(largest=5.0))
+    batch = bn.draw(args, state, jax.random.key(0))
+    assert batch.reward[batch.obs[:, 0] == 0].max() == approx(reward)
 
 
 @pytest.fixture(scope="module")
@@ -122,10 +125,10 @@ def test_the_critics_and_their_targets_use_the_joint_batchs_statistics(agent, ba
             h, norm = h @ layers[f"Dense_{i}"]["kernel"], layers[f"BatchNorm_{i}"]
             h = (h - h.mean(1, keepdims=True)) / np.sqrt(h.var(1, keepdims=True) + 1e-5)
             h = np.maximum(h * norm["scale"][:, None] + norm["bias"][:, None], 0)
-        return h @ layers["head"]["kernel"] + layers["head"]["bias"][:, None]
+        return (h @ layers["head"]["kernel"])[..., 0] + layers["head"]["bias"]
 
     log_prob = agent.actor.apply_fn(agent.actor.params, batch.next_obs).log_prob(next_action)
-    y = bn.soft_td_target(batch, bn.value(by_hand(target_params)[:, 16:]), log_prob, 0.01)
+    y = bn.soft_td_target(batch, by_hand(target_params)[:, 16:], log_prob, 0.01)
     assert_close(metrics, bn.critic_loss(by_hand(agent.critics.params)[:, :16], y)[1], atol=1e-4)
 
     (layers,), (stats,) = (
@@ -178,7 +181,7 @@ def test_updates_follow_the_ratio_and_the_delay():
     assert (state.agent.critics.step, state.agent.actor.step) == (6, 2)
 
 
-def test_time_limits_bootstrap_within_the_atoms():
+def test_time_limits_bootstrap():
     flags = "--env-id toy_envs:Constant-v0 --gamma 0.9 --tau 0.2 --initial-alpha 1e-9"
     flags += " --critic-hidden-sizes 16 --learning-rate 1e-2 --log-interval 100"
     cli(bn, f"{SMALL} {flags} --total-timesteps 1200")
