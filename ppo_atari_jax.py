@@ -520,6 +520,7 @@ class Folder:
         movable = movable and np.array_equal(*np.minimum([self.stops, old_stops], past)[:, :-1])
         free = flags_with("free") + (totals if movable else [])
         free += flags_with("later") if past <= self.stops[0] else []
+        free += [] if saved.env_id else ["env_id", "env_kwargs"]  # it learned with no env so far
         changes = [
             f"{dashed(name)} was {getattr(saved, name)}, not {value}"
             for name, value in vars(args).items()
@@ -586,6 +587,8 @@ class Checkpoints:
         raise BadInput(f"{self.name} has no checkpoint that can be read")
 
     def policy(self) -> Params:
+        kept = self.path.exists() or self.name.name == "checkpoints"
+        require(kept, f"{self.name.parent} has kept no best policy: use its newest")
         return jax.device_put(self.newest({"policy": ocp.args.PyTreeRestore()})[1].policy)
 
     def save(self, step: int, policy: Params, progress: dict, state: Any = ()) -> None:
@@ -619,7 +622,7 @@ class Best:
 
     def offer(self, step: int, policy: Params, means: dict[str, float]) -> None:
         scores = [means.get("success_rate", 0.0), means["episodic_return"]]
-        if scores > self.progress["scores"]:
+        if scores >= self.progress["scores"]:
             self.progress = {"step": step, "scores": scores}  # type: ignore[dict-item]
             self.saved.save(max(self.saved.steps(), default=0) + 1, policy, self.progress)
             self.saved.prune(keep=1)
@@ -864,8 +867,6 @@ def evaluate_saved(run_dir: str) -> None:
     saved, config = read_config(run_dir)
     episodes = saved.eval_episodes or Args.eval_episodes
     args = parse(dataclasses.replace(saved, eval_episodes=episodes, capture_video=False))
-    if args.seed != saved.seed and args.eval_seed == saved.eval_seed:  # it asks for other starts
-        args = dataclasses.replace(args, eval_seed=None)
     for name, value in vars(args).items():
         usable = re.search("eval|^(seed|env_.*|best|log_info|capture_video|run_dir)$", name)
         require(usable or value == getattr(saved, name), f"--eval-only cannot use {dashed(name)}")

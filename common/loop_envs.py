@@ -154,10 +154,10 @@ class HostEnvs:
         for env, action in zip(self.envs, self.to_env(actions), strict=True):
             obs, reward, terminated, truncated, _ = env.step(action)
             obs = self.flatten(obs)
-            scores.append(env.scores() if terminated or truncated else {"episodic_length": 0})
+            scores.append(env.scores() if terminated or truncated else {})
             acting_obs = self.flatten(env.reset()[0]) if terminated or truncated else obs
             rows.append((obs, reward, terminated, truncated, acting_obs))
         out = Outcome(*map(np.array, zip(*rows, strict=True)))
         self.check({"a reward": out.reward, "an observation": (out.obs, out.acting_obs)})
-        tags = set().union(*scores)
+        tags = {"episodic_return", "episodic_length"}.union(*scores)
         return out._replace(ended={tag: np.array([s.get(tag, 0) for s in scores]) for tag in tags})

@@ -119,6 +119,12 @@ def test_an_env_that_raises_costs_no_step():
     assert checkpoints("run") == [34]
 
 
-def test_it_needs_an_env(capsys):
-    write_logs(np.ones((100, 1)))
-    assert "needs an --env-id" in refusal(cql, "--dataset logs.npz --online-steps 9", capsys)
+def test_a_run_that_had_no_env_is_given_one_and_hears_of_clipped_observations(capsys):
+    write_logs(np.zeros((100, 1)))
+    command = f"--dataset logs.npz --hidden-sizes 8 --batch-size 4 --total-updates 2 {ONLINE}"
+    cli(cql, f"{command} --run-dir run")
+    command += " --run-dir run --online-steps 9"
+    assert "needs an --env-id" in refusal(cql, command, capsys)
+    with pytest.warns(UserWarning, match="observation 0 is far outside"):
+        cli(cql, f"{command} --env-id toy_envs:Constant-v0")
+    assert (result("run")["steps"], result("run")["eval_return_mean"]) == (11, 5)

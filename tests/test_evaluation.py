@@ -81,11 +81,13 @@ def test_the_best_policy_outlives_worse_ones_and_a_resume(capsys):
     assert identical(best, sac.load_policy("run")(obs)) and not identical(best, newest)
 
 
-def test_success_outranks_return():
+def test_success_outranks_return_and_a_tie_goes_to_the_later():
     best, policy = sac.Best(Path("run"), resumed=False), {"w": np.zeros(1)}
-    for step, (success, score) in enumerate([(0.5, 9.0), (0.8, 1.0), (0.8, 2.0), (0.7, 99.0)]):
+    for step, (success, score) in enumerate(
+        [(0.5, 9.0), (0.8, 1.0), (0.8, 2), (0.8, 2), (0.7, 99)]
+    ):
         best.offer(step, policy, {"success_rate": success, "episodic_return": score})
-    assert sac.Best(Path("run"), resumed=True).progress["step"] == 2
+    assert sac.Best(Path("run"), resumed=True).progress["step"] == 3
     assert "step" not in sac.Best(Path("run"), resumed=False).progress
 
 
@@ -104,7 +106,7 @@ def test_the_last_lines_give_a_command_that_evaluates_the_best_policy(script, ca
 def test_best_needs_an_evaluated_run(capsys):
     assert "--best needs --eval-only" in refusal(sac, f"{flags(sac)} --best", capsys)
     cli(sac, f"{flags(sac)} --eval-episodes 0")
-    assert "best_policy has no" in refusal(sac, "--eval-only --best --run-dir run", capsys)
+    assert "kept no best policy" in refusal(sac, "--eval-only --best --run-dir run", capsys)
 
 
 def test_eval_seed_gives_runs_the_same_starts(monkeypatch):
@@ -113,7 +115,7 @@ def test_eval_seed_gives_runs_the_same_starts(monkeypatch):
     for seed in (1, 2):
         cli(sac, f"{flags(sac, folder=seed)} --seed {seed} --eval-seed 7 --eval-episodes 2")
     cli(sac, "--eval-only --run-dir 1 --eval-episodes 1")
-    cli(sac, "--eval-only --run-dir 1 --eval-episodes 1 --seed 3")
+    cli(sac, "--eval-only --run-dir 1 --eval-episodes 1 --eval-seed 3")
     assert seeds == [7_000_000, 7_000_001] * 2 + [7_000_000, 3_000_000]
 
 

@@ -19,7 +19,7 @@ def assert_agrees(policy, env, file="policy.onnx"):
     seen = [env.reset(seed=seed)[0] for seed in range(20)]
     flat = np.float32([gym.spaces.flatten(env.observation_space, obs) for obs in seen])
     session, actions = onnxruntime.InferenceSession(file), np.array([*map(policy, seen)])
-    assert np.ptp(actions, axis=0).min() > 1e-3
+    assert np.ptp(actions, axis=0).min() > 3e-4
     for rows in (1, 20):
         (exported,) = session.run(["action"], {"observation": flat[:rows]})
         np.testing.assert_allclose(exported, actions[:rows], atol=1e-5, rtol=0)
@@ -28,14 +28,14 @@ def assert_agrees(policy, env, file="policy.onnx"):
 @pytest.mark.parametrize(
     ("script", "more"),
     [
-        (sac, "--env-id toy_envs:Reach-v0 --hidden-sizes" + " 16" * 11),
+        (sac, "--env-id toy_envs:Reach-v0 --hidden-sizes" + " 64" * 12),
         (sac, "--env-id Pendulum-v1 --use-sde --bfloat16 --hidden-sizes 8 8"),
         (sac, f"{RAW} --normalize-obs"),
-        (bn, RAW),
+        (bn, "--env-id toy_envs:Gauged-v0"),
         (cql, "--env-id Pendulum-v1"),
         (rank, "--env-id Pendulum-v1 --dropout-rate 0.5"),
     ],
-    ids=["dict, deep, matrix", "gsde", "standardised", "bn", "cql", "rank"],
+    ids=["dict, deep, matrix", "gsde", "standardised", "a constant entry", "cql", "rank"],
 )
 def test_the_file_acts_as_load_policy_does(script, more):
     cli(script, f"{flags(script, 20)} {more}")

@@ -87,7 +87,9 @@ def test_the_soft_target():
 def test_n_falls_to_one_in_equal_stages(steps, reward):
     args = dataclasses.replace(ARGS, decay_steps=30, gamma=1.0)
     buffer = filled([step(t % 3, terminated=t % 3 == 2) for t in range(3)], capacity=3)
-    buffer = buffer.replace(data=jax.tree.map(lambda x: jnp.tile(x.T, 33).T, buffer.data), count=steps)
+    buffer = buffer.replace(
+        data=jax.tree.map(lambda x: jnp.tile(x.T, 33).T, buffer.data), count=steps
+    )
     state = bn.init_state(args, 1, 1).replace(buffer=buffer.replace(count=jnp.int32(steps)))
     state = state.replace(returns=state.returns.replace(largest=5.0))
     batch = bn.draw(args, state, jax.random.key(0))
@@ -116,7 +118,8 @@ def test_the_critics_and_their_targets_use_the_joint_batchs_statistics(agent, ba
     after, metrics = update(agent, batch, key)
     assert identical(metrics, update(shifted(agent), batch, key)[1])
 
-    next_action = agent.actor.apply_fn(agent.actor.params, batch.next_obs).sample(seed=key)
+    next_policy = agent.actor.apply_fn(agent.actor.params, batch.next_obs)
+    next_action, log_prob = next_policy.sample_and_log_prob(seed=key)
     x = np.block([[batch.obs, batch.action], [batch.next_obs, np.asarray(next_action)]])
 
     def by_hand(params):
@@ -127,7 +130,6 @@ def test_the_critics_and_their_targets_use_the_joint_batchs_statistics(agent, ba
             h = np.maximum(h * norm["scale"][:, None] + norm["bias"][:, None], 0)
         return (h @ layers["head"]["kernel"])[..., 0] + layers["head"]["bias"]
 
-    log_prob = agent.actor.apply_fn(agent.actor.params, batch.next_obs).log_prob(next_action)
     y = bn.soft_td_target(batch, by_hand(target_params)[:, 16:], log_prob, 0.01)
     assert_close(metrics, bn.critic_loss(by_hand(agent.critics.params)[:, :16], y)[1], atol=1e-4)
 
@@ -144,7 +146,7 @@ def test_the_actor_uses_the_running_statistics_and_leaves_them(agent, batch):
     update, key = jax.jit(partial(bn.update_actor, ARGS)), jax.random.key(0)
     after, metrics = update(agent, batch, key)
     other = update(shifted(agent), batch, key)[1]
-    assert metrics["losses/actor_loss"] != approx(other["losses/actor_loss"], abs=1e-3)
+    assert abs(metrics["losses/actor_loss"] - other["losses/actor_loss"]) > 1e-3
     assert identical((after.batch_stats, after.critics), (agent.batch_stats, agent.critics))
 
 

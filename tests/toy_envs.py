@@ -152,6 +152,17 @@ class Judged(Aim):
         return obs, reward, *ends, {"miss": -reward, "name": "aim"} | hit
 
 
+class Gauged(Aim):
+    """Aim whose decoy is stuck, in a Box that is as wide as float32 allows."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Box(-(top := np.finfo("f").max), top, (2,))
+
+    def observe(self):
+        return np.float32([super().observe()[0], 8.9])
+
+
 class Fickle(Constant):
     """Pays the next number in the file named pay at each step of an evaluation's episode."""
 
@@ -176,4 +187,5 @@ gym.register("Whitened-v0", lambda: gym.wrappers.NormalizeObservation(Moody()))
 gym.register("Rescored-v0", lambda: gym.wrappers.NormalizeReward(Moody()))
 gym.register("Aim-v0", "toy_envs:Aim", max_episode_steps=6)
 gym.register("Judged-v0", "toy_envs:Judged", max_episode_steps=6)
+gym.register("Gauged-v0", "toy_envs:Gauged", max_episode_steps=6)
 gym.register("Fickle-v0", "toy_envs:Fickle", max_episode_steps=1)

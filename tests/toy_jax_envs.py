@@ -106,8 +106,8 @@ class Judged(Gymnax):
     """An episode succeeds if its name is above a half."""
 
     def step(self, key, state, action, params):
-        *outcome, info = super().step(key, state, action, params)
-        return *outcome[:3], False, outcome[4], info | {"success": state[1] > 0.5, "age": state[0]}
+        *outcome, info = super().step(key, state, 0 * action, params)
+        return *outcome, info | {"success": state[1] > 0.5, "age": state[0]}
 
 
 def functional():

@@ -19,6 +19,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 COLUMNS = ["env", "name", "unit", "seed", "step", "seconds", "return"]  # and perhaps "success"
 CLOCK, EVALUATION, EPISODE = "charts/seconds", "eval/episodic_return", "charts/episodic_return"
+UNITS = "steps", "updates", "updates then steps"
 SUCCESS = "eval/success_rate"
 # What runs may differ in and still be pooled. A file counts by its content, not by its path.
 INCIDENTAL = """seed run_dir log_interval eval_interval eval_episodes num_eval_envs eval_only
@@ -31,7 +32,7 @@ class Group(NamedTuple):
 
     env: str
     name: str
-    unit: str  # steps or updates
+    unit: str  # one of UNITS
 
 
 Curves = dict[Group, dict[int, np.ndarray]]  # for each seed, rows (step, seconds, return, success)
@@ -106,7 +107,7 @@ def read_run(folder: Path, last_episodes: int, until: int | None) -> Run:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         args = config["args"]
-        unit = "updates" if "total_updates" in args and not args.get("online_steps") else "steps"
+        unit = UNITS[("total_updates" in args) + bool(args.get("online_steps"))]
         group = Group(args["env_id"] or "no env", args["exp_name"], unit)
         settings = {name: value for name, value in args.items() if name not in INCIDENTAL.split()}
         texts = sorted({path.read_bytes() for path in folder.glob("*.py")})  # edits in mid-run too
@@ -158,7 +159,7 @@ def parse_row(header: list[str], row: list[str]) -> tuple[Group, int, list[float
     cells = dict(zip(header, (normalize("NFC", cell.strip()) for cell in row), strict=False))
     env, name, unit = (cells[column].removeprefix("'") for column in COLUMNS[:3])
     seed, *point = (float(cells[column]) for column in COLUMNS[3:])
-    named = env and name and unit.lower() in ("steps", "updates")
+    named = env and name and unit.lower() in UNITS
     numeric = all(map(math.isfinite, point)) and seed.is_integer() and point[0].is_integer()
     success = float(cells["success"]) if cells.get("success") else math.nan
     if not (named and numeric) or success < 0 or success > 1 or any(row[len(header) :]):

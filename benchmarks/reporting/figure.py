@@ -1,6 +1,7 @@
 """The learning curves: a panel for each env, and one legend."""
 
 import math
+import re
 import textwrap
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def draw(folder: Path, curves: Curves, minutes: bool, columns: int | None) -> No
         returns = np.concatenate([p[:, 2] for group in groups for p in curves[group].values()])
         room = 0.08 * (np.ptp(returns) or 1)
         axes.set(xlim=0, ylim=(returns.min() - room, returns.max() + room))
-        axes.set(title=env.rpartition(":")[2], xlabel="minutes" if minutes else unit)
+        axes.set(title=re.sub(r"^[\w.]+:(?=\S)", "", env), xlabel="minutes" if minutes else unit)
         axes.set_ylabel("" if number % columns else "return")
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         if not minutes:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import re
 import shutil
+from decimal import Decimal
 from pathlib import Path
 from typing import NoReturn
 
@@ -100,6 +101,8 @@ def parse(words: list[str]) -> Options:
     for word in words[:end]:  # the word after these two may look like an option of ours
         if own[-1:] == ["--sbatch"]:
             own[-1] += f"={word}"
+        elif re.fullmatch(r"-\d+\.?\d*[eE]-?\d+", word):  # argparse would take it for an option
+            own.append(f"{Decimal(word):f}")
         else:
             own.append(flag_name(word) if own[-1:] == ["--sweep"] else word)
     options = Options(**vars(build_parser().parse_args(own)), flags=words[end + 1 :])

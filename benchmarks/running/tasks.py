@@ -102,6 +102,7 @@ def launch(command: list[str], cores: list[int] | None = None, **options: Any) -
 
     def prepare() -> None:
         prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches it from us, as SIGTERM
         os.sched_setaffinity(0, cores or os.sched_getaffinity(0))
 
     return subprocess.Popen(command, preexec_fn=prepare, **options)

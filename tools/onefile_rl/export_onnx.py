@@ -67,7 +67,7 @@ def read_policy(config: dict, saved: dict) -> Policy:
     scaling = {"mean": 0, "std": 1, "low": -np.inf, "high": np.inf} | config.get("scaling", {})
     scaling |= {key: saved[key] for key in ("mean", "std") if key in saved}  # offline, format 1
     if moments := saved.get("obs_moments"):
-        mean, std = moments["mean"], np.sqrt(moments["var"]) + 1e-8
+        mean, std = np.float64(moments["mean"]), np.float64(np.sqrt(moments["var"]) + 1e-8)
         scaling = {"mean": mean, "std": std, "low": mean - 10 * std, "high": mean + 10 * std}
     *hidden, head = dense_layers(saved.get("actor", saved)["params"])
     means = {name: x[..., :action_size] for name, x in head.items()}  # the rest is the log std
@@ -143,7 +143,8 @@ def observations(policy: Policy) -> np.ndarray:
     spread = np.geomspace(0.1, 20, CHECKS)[:, None] * rng.normal(size=(CHECKS, len(policy.mean)))
     space.seed(0)
     valid = np.array([gym.spaces.flatten(space, space.sample()) for _ in range(CHECKS)])
-    whole = (valid == valid.round()).all(axis=0)  # such as one-hot codes, which must stay valid
+    # Small whole numbers, such as one-hot codes, must stay valid.
+    whole = ((valid == valid.round()) & (np.abs(valid) < 2**16)).all(axis=0)
     return np.where(whole, valid, policy.mean + policy.std * spread).astype(np.float32)
 
 
