@@ -222,7 +222,7 @@ class Critics(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:  # (critics, B)
-        axes = {"params": 0, "batch_stats": 0}
+        axes: dict = {"params": 0, "batch_stats": 0}
         ensemble = nn.vmap(Critic, variable_axes=axes, split_rngs={"params": True})
         x = jnp.concatenate([obs, action], axis=-1)
         # A copy of the input per critic spares XLA a transpose of each hidden layer.
@@ -423,7 +423,7 @@ class State(struct.PyTreeNode):
     @property
     def policy(self) -> Params:
         """What `deterministic_action` needs, which is also saved alone."""
-        return self.agent.actor.params | {"obs_moments": self.obs_moments}
+        return {**self.agent.actor.params, "obs_moments": self.obs_moments}
 
 
 def learning_rate(args: Args, delay: int) -> optax.Schedule:
@@ -981,7 +981,8 @@ class Best:
     """The policy with the highest success rate of any evaluation, and then the highest return."""
 
     def __init__(self, run_dir: Path, resumed: bool) -> None:
-        self.saved, self.progress = Checkpoints(run_dir, best=True), {"scores": []}
+        self.saved = Checkpoints(run_dir, best=True)
+        self.progress: dict[str, Any] = {"scores": []}
         self.saved.prune(keep=int(resumed))
         with suppress(BadInput):  # there is none yet
             self.progress = self.saved.newest({"progress": ocp.args.JsonRestore()})[1].progress
@@ -989,7 +990,7 @@ class Best:
     def offer(self, step: int, policy: Params, means: dict[str, float]) -> None:
         scores = [means.get("success_rate", 0.0), means["episodic_return"]]
         if scores >= self.progress["scores"]:
-            self.progress = {"step": step, "scores": scores}  # type: ignore[dict-item]
+            self.progress = {"step": step, "scores": scores}
             self.saved.save(max(self.saved.steps(), default=0) + 1, policy, self.progress)
             self.saved.prune(keep=1)
 

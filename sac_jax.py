@@ -421,7 +421,7 @@ class State(struct.PyTreeNode):
     def policy(self) -> Params:
         """What `deterministic_action` needs, which is also saved alone."""
         moments = {"obs_moments": self.obs_moments} if self.obs_moments else {}
-        return self.agent.actor.params | moments
+        return {**self.agent.actor.params, **moments}
 
 
 class StandardisingState(State):
@@ -985,7 +985,8 @@ class Best:
     """The policy with the highest success rate of any evaluation, and then the highest return."""
 
     def __init__(self, run_dir: Path, resumed: bool) -> None:
-        self.saved, self.progress = Checkpoints(run_dir, best=True), {"scores": []}
+        self.saved = Checkpoints(run_dir, best=True)
+        self.progress: dict[str, Any] = {"scores": []}
         self.saved.prune(keep=int(resumed))
         with suppress(BadInput):  # there is none yet
             self.progress = self.saved.newest({"progress": ocp.args.JsonRestore()})[1].progress
@@ -993,7 +994,7 @@ class Best:
     def offer(self, step: int, policy: Params, means: dict[str, float]) -> None:
         scores = [means.get("success_rate", 0.0), means["episodic_return"]]
         if scores >= self.progress["scores"]:
-            self.progress = {"step": step, "scores": scores}  # type: ignore[dict-item]
+            self.progress = {"step": step, "scores": scores}
             self.saved.save(max(self.saved.steps(), default=0) + 1, policy, self.progress)
             self.saved.prune(keep=1)
 

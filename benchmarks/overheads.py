@@ -148,13 +148,13 @@ def checkpoint(env_id: str) -> Iterator[Row]:
             run.restore(partial(sac_jax.init_state, args, *spaces.sizes)),
         )
         run.state = None
-        save = seconds(partial(run.checkpoints.save, 1, state, progress={}))
+        save = seconds(partial(run.checkpoints.save, 1, state.policy, {}, state))
         with open("raw", "wb") as file:
             columns = [np.asarray(x).data for x in jax.tree.leaves(state.buffer.data)]
             write = seconds(partial(file.writelines, columns))
             write += seconds(partial(os.fsync, file.fileno()))
         del state, columns
-        resume = seconds(partial(run.checkpoints.newest, **run.items))
+        resume = seconds(partial(run.checkpoints.newest, *run.items))
         read = seconds(Path("raw").read_bytes)
     yield Row(f"saving a full buffer, {env_id}", save, "writing its bytes", write)
     yield Row("resuming it", resume, "reading its bytes", read)

@@ -32,7 +32,7 @@ def plot(axes: Axes, seeds: dict[int, np.ndarray], minutes: bool, index: int) ->
         curve.returns.mean(axis=0),
     )
     turn, colour = divmod(index, len(COLOURS))
-    line = {"color": COLOURS[colour], "linestyle": ("-", "--", ":", "-.")[turn % 4]}
+    line: dict = {"color": COLOURS[colour], "linestyle": ("-", "--", ":", "-.")[turn % 4]}
     axes.plot(x, mean, linewidth=1.3, marker="o" if len(x) < 6 else "", markersize=2.5, **line)
     if (half := margin(curve.returns)) is not None:
         axes.fill_between(x, mean - half, mean + half, color=line["color"], alpha=0.15, linewidth=0)
