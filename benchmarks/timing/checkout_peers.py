@@ -5,6 +5,7 @@ Each calls the peer's own update, on batches drawn as the peer's training loop d
 
 import collections
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,16 +19,23 @@ SWITCHES = "cql_lagrange", "cql_max_target_backup"
 
 
 def load(name: str) -> Any:
-    """A peer's module, without its simulators and loggers, and with jnp.clip as it once was."""
+    """A peer's module, without its simulators and loggers, and with jax as lenient as it was."""
+    import jax
     import jax.numpy as jnp
+
+    def lenient_jit(function: Any, static_argnames: Any = None, **options: Any) -> Any:
+        if isinstance(static_argnames, tuple):
+            static_argnames = inspect.signature(function).parameters.keys() & static_argnames
+        return jit(function, static_argnames=static_argnames, **options)
 
     for absent in ("d4rl", "gym", "wandb", "omegaconf"):
         sys.modules[absent] = mock.MagicMock(**{"OmegaConf.from_cli.return_value": {}})
-    clip = jnp.clip
+    clip, jit = jnp.clip, jax.jit
     jnp.clip = lambda x, a_min=None, a_max=None, **new: clip(  # type: ignore[assignment,misc]
         x, new.get("min", a_min), new.get("max", a_max)
     )
-    return importlib.import_module(name)
+    with mock.patch("jax.jit", lenient_jit):
+        return importlib.import_module(name)
 
 
 def transitions(settings: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -42,7 +50,7 @@ def jax_corl(settings: dict[str, Any]) -> Trainer:
 
     cql, data = load("algos.cql"), transitions(settings)
     size, switches = data["actions"].shape[1], {name: name in settings for name in SWITCHES}
-    config = cql.CQLConfig(action_dim=size, target_entropy=-size, **switches)
+    config = cql.config = cql.CQLConfig(action_dim=size, target_entropy=-size, **switches)
     config.hidden_dims = tuple(settings.get("hidden_sizes", config.hidden_dims))
     dataset, key = jax.device_put(cql.Transition(**data)), jax.random.PRNGKey(0)
     state = cql.create_cql_train_state(key, dataset.observations[0], dataset.actions[0], config)
