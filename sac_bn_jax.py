@@ -12,7 +12,7 @@
 
 It adds to SAC (arXiv 1812.05905) batch-normalised critics from CrossQ (arXiv 1902.05605). As in XQC
 and FlashSAC, they have unit-norm weights and learn from scaled rewards, and the actor is delayed.
-Targets look n steps ahead, observations are standardised, and the networks are small, for a CPU.
+Targets look n steps ahead, the actor has layer norm, and the networks are small, for a CPU.
 """
 
 import dataclasses
@@ -174,8 +174,9 @@ def bfloat16_product(x: Array, w: Array) -> Array:
 
 
 def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
-    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+    x, w, slope = (operand.astype(jnp.bfloat16) for operand in (*operands, slope))
+    product = partial(jnp.einsum, preferred_element_type=jnp.float32)  # faster than with w.T, x.T
+    return product("...o,io->...i", slope, w), product("...i,...o->io", x, slope)
 
 
 bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)
@@ -199,7 +200,7 @@ class Actor(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> distrax.Transformed:
         for layer, size in enumerate(self.args.hidden_sizes):
-            x = nn.relu(dense(size, self.args.bfloat16 and layer > 0)(x))
+            x = nn.relu(nn.LayerNorm()(dense(size, self.args.bfloat16 and layer > 0)(x)))
         mean, log_std = jnp.split(nn.Dense(2 * self.action_size)(x), 2, axis=-1)
         log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) * (jnp.tanh(log_std) + 1) / 2
         return tanh_normal(mean, jnp.exp(log_std))
@@ -224,7 +225,8 @@ class Critics(nn.Module):
     def __call__(self, obs: Array, action: Array) -> Array:  # (critics, B)
         axes: dict = {"params": 0, "batch_stats": 0}
         ensemble = nn.vmap(Critic, variable_axes=axes, split_rngs={"params": True})
-        x = jnp.concatenate([obs, action], axis=-1)
+        weight = math.sqrt(obs.shape[-1] / action.shape[-1])  # so that many inputs hide no action
+        x = jnp.concatenate([obs, weight * action], axis=-1)
         # A copy of the input per critic spares XLA a transpose of each hidden layer.
         return ensemble(self.args)(jnp.broadcast_to(x, (NUM_CRITICS, *x.shape)))
 

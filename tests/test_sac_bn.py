@@ -121,6 +121,7 @@ def test_the_critics_and_their_targets_use_the_joint_batchs_statistics(agent, ba
     next_policy = agent.actor.apply_fn(agent.actor.params, batch.next_obs)
     next_action, log_prob = next_policy.sample_and_log_prob(seed=key)
     x = np.block([[batch.obs, batch.action], [batch.next_obs, np.asarray(next_action)]])
+    x[:, 2] *= np.sqrt(2)  # one action weighs as much as two observations
 
     def by_hand(params):
         (layers,), h = params["params"].values(), x

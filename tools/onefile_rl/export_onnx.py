@@ -47,7 +47,7 @@ class Policy:
     std: np.ndarray
     low: np.ndarray  # raw observations are clipped to these
     high: np.ndarray
-    layers: list[dict]  # each a "kernel" and a "bias", with ReLU between them
+    layers: list[dict]  # each a "kernel", a "bias" and maybe a layer "norm", with ReLU between
     limit: float  # of the last layer's output, before its tanh
     spaces: Spaces
 
@@ -56,6 +56,9 @@ def dense_layers(params: dict) -> list[dict]:
     """Flax's layers in the order that they are applied: a submodule's come before the head."""
     if "kernel" in params:
         return [params]
+    if "LayerNorm_0" in params:
+        *hidden, head = dense_layers({k: x for k, x in params.items() if "LayerNorm" not in k})
+        return [*(x | {"norm": params[f"LayerNorm_{i}"]} for i, x in enumerate(hidden)), head]
     names = [name for name in params if isinstance(params[name], dict)]
     names.sort(key=lambda name: (name.startswith("Dense"), len(name), name))
     return [layer for name in names for layer in dense_layers(params[name])]
@@ -101,6 +104,8 @@ def to_onnx(policy: Policy) -> bytes:
     apply("Cast", to=TensorProto.FLOAT)
     for layer in policy.layers[:-1]:
         apply("Gemm", layer["kernel"], layer["bias"])
+        if norm := layer.get("norm"):
+            apply("LayerNormalization", norm["scale"], norm["bias"], epsilon=1e-6)  # Flax's
         apply("Relu")
     apply("Gemm", policy.layers[-1]["kernel"], policy.layers[-1]["bias"])
     apply("Clip", -policy.limit, policy.limit)
