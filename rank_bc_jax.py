@@ -162,8 +162,9 @@ def bfloat16_product(x: Array, w: Array) -> Array:
 
 
 def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
-    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+    x, w, slope = (operand.astype(jnp.bfloat16) for operand in (*operands, slope))
+    product = partial(jnp.einsum, preferred_element_type=jnp.float32)  # faster than with w.T, x.T
+    return product("...o,io->...i", slope, w), product("...i,...o->io", x, slope)
 
 
 bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)
@@ -367,10 +368,15 @@ def piece_size(rows: int, best: int) -> int:
     return nearest if jax.default_backend() == "cpu" else rows
 
 
-def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) -> Array:
-    """d for segments given as rows (B, steps), worked out piece by piece."""
+def distances(
+    pi: Callable, data: Data, rows: Array, mask: Array, key: Array, recompute: bool = False
+) -> Array:
+    """d for segments given as rows (B, steps), worked out piece by piece.
+
+    In bfloat16 it is faster to `recompute` a small piece for its gradient than to store it.
+    """
     batch_size, steps = rows.shape
-    size = piece_size(batch_size, max(3200 // steps, 1))  # about 3,200 steps in a piece
+    size = piece_size(batch_size, max((400 if recompute else 3200) // steps, 1))
 
     def piece(inputs: tuple[Array, Array, Array]) -> Array:
         rows, mask, key = inputs
@@ -378,7 +384,8 @@ def distances(pi: Callable, data: Data, rows: Array, mask: Array, key: Array) ->
         return segment_distance(predicted, data.action[rows], mask)
 
     rows, mask = rows.reshape(-1, size, steps), mask.reshape(-1, size, steps)
-    return jax.lax.map(piece, (rows, mask, jax.random.split(key, len(rows)))).ravel()
+    pieces = rows, mask, jax.random.split(key, len(rows))
+    return jax.lax.map(jax.checkpoint(piece) if recompute else piece, pieces).ravel()
 
 
 class State(struct.PyTreeNode):
@@ -404,7 +411,8 @@ def update(args: Args, state: State, data: Data, key: Array) -> tuple[State, Met
         rows, mask = segments.all_rows(args.segment_length)
 
     def objective(params: Params) -> tuple[Array, Metrics]:
-        d = distances(partial(state.actor.apply_fn, params), data, rows, mask, dropout_key)
+        pi = partial(state.actor.apply_fn, params)
+        d = distances(pi, data, rows, mask, dropout_key, recompute=args.bfloat16)
         if args.score == "none":
             return cloning_loss(d)
         return rank_loss(d, data.rank[index], args.lambd, args.dist_temperature)

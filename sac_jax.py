@@ -197,8 +197,9 @@ def bfloat16_product(x: Array, w: Array) -> Array:
 
 
 def bfloat16_gradients(operands: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
-    (x, w), rows = operands, partial(jax.lax.collapse, start_dimension=0, stop_dimension=-1)
-    return bfloat16_product(slope, w.T), bfloat16_product(rows(x).T, rows(slope))
+    x, w, slope = (operand.astype(jnp.bfloat16) for operand in (*operands, slope))
+    product = partial(jnp.einsum, preferred_element_type=jnp.float32)  # faster than with w.T, x.T
+    return product("...o,io->...i", slope, w), product("...i,...o->io", x, slope)
 
 
 bfloat16_product.defvjp(lambda x, w: (bfloat16_product(x, w), (x, w)), bfloat16_gradients)

@@ -118,7 +118,7 @@ class Args:
     checkouts: dict[str, Path] = dataclasses.field(default_factory=dict)
     """NAME FOLDER pairs: your clones of jax-corl, jaxcql and dppo, which are not packages"""
     bfloat16: bool = False
-    """give our script --bfloat16; the peers stay in float32"""
+    """also time our script with --bfloat16, for a second ratio; the peers stay in float32"""
     other: dict[str, str] = dataclasses.field(default_factory=dict)
     """more peers, as NAME COMMAND pairs; a command takes peers.py's arguments and prints a rate"""
 
@@ -201,19 +201,24 @@ def time_peer(case: Case, name: str, command: list[str], folder: Path) -> Timing
     return Timing(rate, seconds - case.trained / rate, gigabytes)
 
 
-def table_row(case: str, name: str, timings: list[Timing], ours: list[Timing]) -> str:
-    """Medians. A ratio is taken within each round, since the machine's speed drifts."""
+def ratio(ours: list[Timing], theirs: list[Timing]) -> str:
+    """It is taken within each round, since the machine's speed drifts."""
+    ratios = [our.rate / their.rate for our, their in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def table_row(case: str, name: str, timings: list[Timing], *ours: list[Timing]) -> str:
     rate, start_up, gigabytes = map(statistics.median, zip(*timings, strict=True))
-    ratios = [our.rate / their.rate for our, their in zip(ours, timings, strict=True)]
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    ratio = "" if timings is ours else spread
-    return f"| {case} | {name} | {rate:.1f} | {ratio} | {start_up:.1f} | {gigabytes:.2f} |"
+    ratios = ", ".join(ratio(our, timings) for our in ours)
+    return f"| {case} | {name} | {rate:.1f} | {ratios} | {start_up:.1f} | {gigabytes:.2f} |"
 
 
 def compare(name: str, args: Args, folder: Path) -> None:
     case = CASES[name]
-    rounded = args.bfloat16 and case.script != "ppo_atari_jax"
-    ours = case._replace(settings=case.settings | {"bfloat16": True}) if rounded else case
+    ours = {case.script: case}
+    if args.bfloat16 and case.script != "ppo_atari_jax":
+        rounded = case._replace(settings=case.settings | {"bfloat16": True})
+        ours[f"{case.script} --bfloat16"] = rounded
     chosen = [peer for peer in case.peers if args.peers is None or peer in args.peers]
     commands = {peer: peer_command(peer) for peer in chosen}
     for peer in [peer for peer in args.checkouts if CHECKOUTS[peer] == case.script]:
@@ -223,13 +228,15 @@ def compare(name: str, args: Args, folder: Path) -> None:
             *peer_command(peer),
         ]
     commands |= {peer: shlex.split(command) for peer, command in args.other.items()}
-    timings: dict[str, list[Timing]] = {who: [] for who in (case.script, *commands)}
+    timings: dict[str, list[Timing]] = {who: [] for who in (*ours, *commands)}
     for _ in range(args.repeats):
-        timings[case.script].append(time_script(ours, folder))
+        for who, variant in ours.items():
+            timings[who].append(time_script(variant, folder))
         for peer, command in commands.items():
             timings[peer].append(time_peer(case, peer, command, folder))
     for who, rounds in timings.items():
-        print(table_row(name, who, rounds, timings[case.script]), flush=True)
+        against = [] if who in ours else [timings[our] for our in ours]
+        print(table_row(name, who, rounds, *against), flush=True)
 
 
 def main() -> None:

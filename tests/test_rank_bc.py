@@ -132,7 +132,8 @@ def test_sampled_steps_come_one_from_each_part_and_weigh_all_steps_alike(length)
     assert np.bincount(steps.ravel()) / steps.size == approx(1 / length, rel=0.1)
 
 
-def test_distances_in_pieces_have_the_gradient_of_the_whole_batch():
+@pytest.mark.parametrize("recompute", [False, True])
+def test_distances_in_pieces_have_the_gradient_of_the_whole_batch(recompute):
     rng = np.random.default_rng(0)
     data = rank.Data(
         jnp.array(rng.normal(size=(50, 3))), jnp.array(rng.random((50, 2))), None, None
@@ -140,7 +141,7 @@ def test_distances_in_pieces_have_the_gradient_of_the_whole_batch():
     rows, mask = rng.integers(50, size=(24, 400)), rng.random((24, 400)) < 0.8
 
     def pieces(w):
-        d = rank.distances(lambda obs, _: obs @ w, data, rows, mask, jax.random.key(0))
+        d = rank.distances(lambda obs, _: obs @ w, data, rows, mask, jax.random.key(0), recompute)
         return d @ np.arange(24)
 
     def whole(w):

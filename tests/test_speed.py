@@ -19,10 +19,12 @@ def test_ratios_are_taken_within_each_round():
 def test_a_script_and_another_program_are_timed_as_processes(capsys, monkeypatch):
     case = speed.Case("rank_bc_jax", speed.OFFLINE | {"batch_size": 4}, 1, 4)
     monkeypatch.setitem(speed.CASES, "tiny", case)
-    cli(speed, """tiny --repeats 1 --other echo "sh -c 'echo $4' sh" """)
-    ours, theirs = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
-    assert (ours[1], theirs[1], theirs[2]) == ("rank_bc_jax", "echo", "1.0")
-    assert abs(float(theirs[3].split()[0]) - float(ours[2])) < 0.06
+    cli(speed, """tiny --repeats 1 --bfloat16 --other echo "sh -c 'echo $4' sh" """)
+    *ours, theirs = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    assert [row[1] for row in ours] == ["rank_bc_jax", "rank_bc_jax --bfloat16"]
+    assert theirs[1:3] == ["echo", "1.0"]
+    for row, ratio in zip(ours, theirs[3].split(", "), strict=True):
+        assert abs(float(ratio.split()[0]) - float(row[2])) < 0.06
 
 
 @pytest.mark.parametrize("name", speed.CASES)
