@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import fcntl
+import itertools
 import json
 import os
 import shlex
@@ -81,19 +82,22 @@ def load(task_file: Path) -> list[Task]:
 def family() -> Iterator[list[subprocess.Popen]]:
     """Children that a signal is passed on to, and that are waited for, so that each run saves."""
     children: list[subprocess.Popen] = []
+    heard = itertools.count()
+
+    def stop(number: int, _: object) -> None:
+        if not next(heard):  # Ctrl-C reaches a worker twice, and the second must not end its wait
+            sys.exit(128 + number)
+
     for number in SIGNALS:
         if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, stop)
     try:
         yield children
     finally:
-        before = {number: signal.signal(number, signal.SIG_IGN) for number in SIGNALS}
         for child in children:
             child.terminate()
         for child in children:
             child.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def launch(command: list[str], cores: list[int] | None = None, **options: Any) -> subprocess.Popen:
