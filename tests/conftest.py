@@ -1,4 +1,5 @@
 import os
+import runpy
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # for toy_envs:Name-v0
 os.environ["HF_HUB_OFFLINE"] = "1"  # so Minari's download fails without trying the network
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
+runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
 
 
 @pytest.fixture(autouse=True)

@@ -266,7 +266,8 @@ def test_uniform_proposals_cover_both_signs_and_each_update_draws_afresh():
 
     def entropy(number):
         state = start().replace(actor=start().actor.replace(step=jnp.int32(number)))
-        return cql.learn(arguments(), jax.tree.map(jnp.copy, state), DATA, 1)[1]["losses/entropy"]
+        state = jax.tree.map(jnp.copy, state)
+        return cql.learn(arguments(), state, DATA, 1, len(DATA.reward))[1]["losses/entropy"]
 
     assert entropy(0) == entropy(0) != entropy(1)
 

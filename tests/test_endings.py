@@ -1,4 +1,4 @@
-"""However a run ends, its work is kept. Each script is tested, as a process where that matters."""
+"""However a run ends, its work is kept. Tests of plumbing alone are shared out among scripts."""
 
 import json
 import os
@@ -94,7 +94,7 @@ def test_an_env_that_raises_costs_no_step(script):
     assert not export or len(np.load("data.npz")["rewards"]) == 40
 
 
-@each()
+@each(sac, rnn, rank, ppo)
 def test_a_failed_last_evaluation_is_all_that_is_redone(script):
     output = run(failing(script, 41), flags(script, mood="fails when judged"), status=1)
     assert "the cable came out" in output
@@ -130,7 +130,7 @@ def test_a_second_signal_ends_a_hung_env_and_saves(script, saved):
     assert (process.returncode, checkpoints("run")) == (130, [saved])
 
 
-@each()
+@each(bn, cql, ppo)
 def test_an_extension_that_is_hung_up_on_loses_nothing_of_the_finished_run(script, capsys):
     folder = Path("odd [1]\\name")
     first = f"{flags(script, folder=shlex.quote(str(folder)))} --checkpoint-interval 20"
@@ -222,7 +222,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(script, capsys):
     assert result("run")["steps"] == 50
 
 
-@each()
+@each(sac, rank)
 def test_a_folder_with_no_checkpoint_starts_afresh(script):
     Path("run/checkpoints").mkdir(parents=True)  # as a kill at start-up can leave it
     cli(script, flags(script, 10))

@@ -80,7 +80,8 @@ def test_another_set_of_proposals_in_cql_and_then_an_edit_of_its_flags_and_state
     cli(fork("cql_jax", proposals), flags)
     assert len(curve("run", "cql/qf2_narrow")) == 1
 
-    no_bias = ("    reward_bias: float = 0.0\n", ""), (" + args.reward_bias", "")
+    no_bias = [("    reward_bias: float = 0.0\n", "")]
+    no_bias += [(f" + args.reward_bias{end}", end) for end in ("\n", ")")]
     extra = "    key: Array  # folded with the number of the update\n"
     script = fork("cql_jax", proposals, *no_bias, (extra, f"{extra}    extra: Any = 0.0\n"))
     cli(script, flags)

@@ -64,7 +64,8 @@ def assert_whole(total=6000, kept=()):
 
 def test_a_finished_run_holds_what_is_documented(finished):
     names = {re.sub(r"tfevents.*", "", p.name) for p in finished.glob("[!.]*")}
-    assert names == {"config.json", "sac_jax.py", "events.out.", "checkpoints", "result.json"}
+    files = {"config.json", "sac_jax.py", "events.out.", "result.json"}
+    assert names == files | {"checkpoints", "best_policy"}
     assert (finished / "sac_jax.py").read_bytes() == Path(sac.__file__).read_bytes()
     found = result(finished)
     assert list(found) == ["steps", "eval_returns", "eval_return_mean", "sps", "wall_seconds"]
@@ -178,7 +179,7 @@ def test_a_larger_total_continues_and_an_edited_script_is_named(finished):
 def test_changed_hyperparameters_are_refused_by_name(finished):
     before = snapshot("run")
     output = run(sac, f"{RUN} --gamma 0.5 --hidden-sizes 9 --total-timesteps 300", status=2)
-    assert len(output.splitlines()) == 1
+    assert [line.split(":")[0] for line in output.splitlines()] == ["Device", "error"]
     for part in ("--gamma was 0.99, not 0.5", "--hidden-sizes", "--total-timesteps was 400"):
         assert part in output
     assert snapshot("run") == before
@@ -207,9 +208,12 @@ def test_diverging_training_stops_the_run_and_keeps_the_good_checkpoint():
     ("loss", "weight", "cause"), [(np.inf, 1, "qf_loss"), (1, np.nan, "state")]
 )
 def test_a_non_finite_loss_or_state_is_neither_logged_nor_saved(loss, weight, cause):
+    class State(sac.struct.PyTreeNode):
+        policy: dict
+
     args = sac.Args(run_dir="run", total_timesteps=1, eval_episodes=0)
     with pytest.raises(FloatingPointError, match=cause), sac.open_run(args, {}) as folder:
-        state = folder.restore(lambda: {"weights": sac.jnp.float32([1, weight])})
+        state = folder.restore(lambda: State({"weights": sac.jnp.float32([1, weight])}))
         folder.record(1, state, {"updates": 1, "losses/qf_loss": loss})
     assert checkpoints("run") == []
 

@@ -341,7 +341,8 @@ def test_trains_half_cheetah_v5_and_evaluates_on_v4_with_cleanrls_tags():
     losses = "qf1_values qf2_values qf1_loss qf2_loss qf_loss actor_loss alpha alpha_loss entropy"
     charts = "episodic_return episodic_length SPS learning_rate seconds"
     tags = [f"losses/{t}" for t in losses.split()] + [f"charts/{t}" for t in charts.split()]
-    assert set(events("run").Tags()["scalars"]) == {*tags, "eval/episodic_return"}
+    tags += ["eval/episodic_return", "eval/episodic_length"]
+    assert set(events("run").Tags()["scalars"]) == set(tags)
     assert events("run").Tags()["tensors"] == ["hyperparameters/text_summary"]
     assert saved_state("run")["agent"]["actor"]["step"] == 100
     assert json.loads(Path("run/config.json").read_text())["versions"]["jax"] == jax.__version__

@@ -88,7 +88,7 @@ def test_the_gru_is_flaxs():
         params |= {f"i{gate}": {"kernel": a, "bias": np.zeros(4)}, f"h{gate}": {"kernel": b}}
     params["hn"]["bias"] = np.zeros(4)
     expected = nn.GRUCell(4).apply({"params": params}, memory, x)
-    assert_close(rnn.gru(weights, memory, (x @ inward, np.zeros(5, bool))), expected)
+    assert_close(rnn.gru(lambda h: h @ weights, memory, (x @ inward, np.zeros(5, bool))), expected)
 
 
 def test_one_step_at_a_time_gives_the_outputs_of_one_call_with_or_without_burn_in():
@@ -365,5 +365,5 @@ def test_a_pure_env_with_no_time_limit_cannot_hang_an_evaluation(capsys):
     with rnn.open_envs(args) as (_, spaces), rnn.open_evaluation(args, spaces.task) as play:
         # With no weights it always acts in the middle of the bounds, which ends no episode.
         scores = play(jax.tree.map(jnp.zeros_like, actor.params), {1: None, 2: None})
-    assert scores == {"episodic_return": [10_000, 10_000]}
+    assert scores == [{"episodic_return": 10_000, "episodic_length": 10_000}] * 2
     assert "no time limit" in capsys.readouterr().out
