@@ -899,7 +899,8 @@ def read_minari(name: str, keys: list[str]) -> tuple[dict[str, Any], dict]:
         require(is_id, f"{name} is no .npz, .h5 or .hdf5 file, folder or Minari id")
         with refusing(f"cannot download {name}; check the id and the network"):
             minari.download_dataset(name)
-    with refusing(f"cannot read {name}; if its download was interrupted, delete {folder}"):
+    advice = "" if folder == Path(name) else f"; if its download was interrupted, delete {folder}"
+    with refusing(f"cannot read {name} as a Minari dataset{advice}"):
         data = folder / "data" if (folder / "data").is_dir() else folder
         # Without spaces, Minari would import whatever the metadata names in order to find them.
         about = json.loads((data / "metadata.json").read_bytes())

@@ -280,6 +280,13 @@ def test_an_interrupted_download_names_the_folder_to_delete(script, capsys):
 
 
 @both
+def test_a_folder_of_the_users_own_is_never_said_to_be_deleted(script, capsys):
+    Path("results").mkdir()
+    message = refusal(script, "--dataset results", capsys)
+    assert "as a Minari dataset" in message and "delete" not in message
+
+
+@both
 @pytest.mark.parametrize(
     ("name", "key", "holds"),
     [
