@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,8 @@ def test_any_ending_leaves_a_checkpoint_and_no_process(ending):
         else:
             os.killpg(process.pid, signal.SIGINT)
         if ending == "hang":
+            with pytest.raises(subprocess.TimeoutExpired):  # the first waits for the step to end
+                process.wait(timeout=1)
             process.terminate()
     output, _ = process.communicate(timeout=120)  # which returns once every holder of the pipe ends
 
