@@ -1,5 +1,6 @@
 import os
 import runpy
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,9 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # so Minari's download fails without trying 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
+# Under nohup or `&` these are ignored, and the processes that tests signal would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
