@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import signal
@@ -26,3 +27,14 @@ def empty_folder(tmp_path, monkeypatch):
     """Each test runs in a folder of its own, with no Minari datasets."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        import jax  # only after the settings above
+
+        jax.clear_caches()
+        gc.collect()
