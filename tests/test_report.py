@@ -101,7 +101,7 @@ def test_seeds_evaluated_at_different_steps_are_compared_where_both_have_data():
     }
     assert [x.tolist() for x in scores.aligned(seeds)[:3]] == [
         [20, 30],
-        [[2, 3], [4, 6]],
+        [3, 4.5],
         [[2, 4], [1, 2]],
     ]
 
@@ -212,6 +212,12 @@ def test_success_rates_reach_every_table_and_survive_saving():
     assert rows == [("3.0", "0.75"), ("1.0", "")]
     assert "| 3 | 75% | 3, 6 |" in Path("again/report.md").read_text()
     assert r"& 3 & 75\% & 2.0 \\" in Path("again/scores.tex").read_text()
+
+
+def test_a_seed_without_times_does_not_shorten_the_others():
+    seeds = {seed: np.array([[100, time, 5, np.nan]]) for seed, time in enumerate([0, 60, 120])}
+    assert scores.score(seeds).seconds == 90
+    assert scores.score({0: seeds[0]}).seconds == 0
 
 
 def test_latex_shows_a_name_as_it_is():

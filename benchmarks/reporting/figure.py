@@ -27,10 +27,7 @@ STYLE |= {
 
 def plot(axes: Axes, seeds: dict[int, np.ndarray], minutes: bool, index: int) -> None:
     curve = aligned(seeds)
-    x, mean = (
-        curve.seconds.mean(axis=0) / 60 if minutes else curve.steps,
-        curve.returns.mean(axis=0),
-    )
+    x, mean = curve.seconds / 60 if minutes else curve.steps, curve.returns.mean(axis=0)
     turn, colour = divmod(index, len(COLOURS))
     line: dict = {"color": COLOURS[colour], "linestyle": ("-", "--", ":", "-.")[turn % 4]}
     axes.plot(x, mean, linewidth=1.3, marker="o" if len(x) < 6 else "", markersize=2.5, **line)

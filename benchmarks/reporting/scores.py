@@ -21,8 +21,8 @@ class Score(NamedTuple):
 
 class Aligned(NamedTuple):
     steps: np.ndarray  # (n,), in the range that all seeds cover
-    seconds: np.ndarray  # (seeds, n), like the next two
-    returns: np.ndarray
+    seconds: np.ndarray  # (n,), the mean of the seeds that have times
+    returns: np.ndarray  # (seeds, n), like the next
     success: np.ndarray
 
 
@@ -31,8 +31,11 @@ def aligned(seeds: dict[int, np.ndarray]) -> Aligned:
     steps = np.unique(np.concatenate([points[:, 0] for points in curves]))
     first, last = max(p[0, 0] for p in curves), min(p[-1, 0] for p in curves)
     steps = np.unique(steps.clip(first, last))
-    columns = (np.array([np.interp(steps, p[:, 0], p[:, i]) for p in curves]) for i in (1, 2, 3))
-    return Aligned(steps, *columns)
+    seconds, returns, success = (
+        np.array([np.interp(steps, p[:, 0], p[:, i]) for p in curves]) for i in (1, 2, 3)
+    )
+    timed = seconds.any(axis=1).sum()
+    return Aligned(steps, seconds.sum(axis=0) / max(timed, 1), returns, success)
 
 
 def margin(returns: np.ndarray) -> np.ndarray | None:
@@ -51,7 +54,7 @@ def score(seeds: dict[int, np.ndarray]) -> Score:
         seeds=len(returns),
         mean=float(returns.mean()),
         margin=None if (half := margin(returns)) is None else float(half),
-        seconds=float(curve.seconds[:, last].mean()),
+        seconds=float(curve.seconds[last]),
         curve_mean=float(curve.returns[:, : last + 1].mean()),
         # A run whose env never said "success" has failed, if another seed's did.
         success_rate=None if np.isnan(success).all() else float(np.nan_to_num(success).mean()),
