@@ -1267,9 +1267,9 @@ class Folder:
         if (result := self.path / "result.json").exists():
             kept = result.replace(self.path / f"result_{self.old_total}.json")
             print(f"Extending a finished run to {self.total}; its checkpoints and {kept.name} stay")
-        packages = reversed([*importlib.metadata.distributions()])  # the first is the imported one
+        found = [p.metadata for p in importlib.metadata.distributions()]  # the imported one first
         self.config["device"] = jax.devices()[0].device_kind
-        self.config["versions"] = {package.name: package.version for package in packages}
+        self.config["versions"] = {p["Name"]: p["Version"] for p in reversed(found)}
         self.config["resumes"] = [*self.old.get("resumes", []), step] if step else []
         write_whole(self.path / "config.json", json.dumps(self.config, indent=2))
         script, copy = Path(__file__).read_text("utf-8"), self.path / Path(__file__).name
