@@ -117,8 +117,8 @@ class Args:
     """steps over which the rate and n fall, whatever --total-timesteps is"""
     initial_alpha: float = flag(0.01, above=0)
     """where the temperature starts"""
-    target_entropy: float | None = None
-    """the entropy to tune towards; None is minus half the action size"""
+    target_entropy: float = 0.0
+    """the entropy to tune towards; SAC's, minus the action size, explores too little here"""
     hidden_sizes: tuple[int, ...] = flag((128, 128), above=0, size=True)
     """the actor's hidden layers"""
     critic_hidden_sizes: tuple[int, ...] = flag((128, 128), above=0, size=True)
@@ -405,7 +405,7 @@ def update_actor(args: Args, agent: Agent, batch: Batch, key: Array) -> tuple[Ag
 
     actor, loss, entropy = descend(agent.actor, objective)
     metrics = {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": agent.alpha}
-    goal = -batch.action.shape[-1] / 2 if args.target_entropy is None else args.target_entropy
+    goal = args.target_entropy
     temperature, metrics["losses/alpha_loss"], _ = descend(
         agent.temperature, lambda params: (alpha_loss(params["log_alpha"], entropy, goal), None)
     )
