@@ -118,7 +118,7 @@ class Args:
     initial_alpha: float = flag(0.01, above=0)
     """where the temperature starts"""
     target_entropy: float = 0.0
-    """the entropy to tune towards; SAC's, minus the action size, explores too little here"""
+    """the entropy to tune towards; lower explores less, which helps some envs and stalls others"""
     hidden_sizes: tuple[int, ...] = flag((128, 128), above=0, size=True)
     """the actor's hidden layers"""
     critic_hidden_sizes: tuple[int, ...] = flag((128, 128), above=0, size=True)
