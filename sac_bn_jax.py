@@ -12,7 +12,7 @@
 
 It adds to SAC (arXiv 1812.05905) batch-normalised critics from CrossQ (arXiv 1902.05605). As in XQC
 and FlashSAC, they have unit-norm weights and learn from scaled rewards, and the actor is delayed.
-Targets look n steps ahead, the actor has layer norm, and the networks are small, for a CPU.
+Targets look n steps ahead, the networks are small, and evaluation uses an average of recent actors.
 """
 
 import dataclasses
@@ -109,6 +109,8 @@ class Args:
     """rewards that a target adds up at first; this falls to 1 in equal stages"""
     tau: float = flag(0.01, at_least=0, at_most=1)
     """how far the target critics move towards the critics"""
+    average_tau: float = flag(5e-4, above=0, at_most=1)
+    """how far the policy that is evaluated and saved moves towards the actor; 1 is the actor"""
     learning_rate: float = flag(1e-3, above=0)
     """the first learning rate of the actor, the critics and the temperature"""
     final_learning_rate: float = flag(2e-4, above=0)
@@ -354,6 +356,7 @@ def alpha_loss(log_alpha: Array, entropy: Array, target_entropy: float) -> Array
 
 class Agent(struct.PyTreeNode):
     actor: TrainState
+    average: Params  # of the actor's recent weights, which is steadier than the newest
     critics: TrainState
     batch_stats: Params  # the critics' running statistics
     target_params: Params
@@ -409,7 +412,9 @@ def update_actor(args: Args, agent: Agent, batch: Batch, key: Array) -> tuple[Ag
     temperature, metrics["losses/alpha_loss"], _ = descend(
         agent.temperature, lambda params: (alpha_loss(params["log_alpha"], entropy, goal), None)
     )
-    return agent.replace(actor=actor, temperature=temperature), metrics
+    tau = jnp.maximum(args.average_tau, 10 / (10 + agent.actor.step))  # a short run must not lag
+    average = optax.incremental_update(actor.params, agent.average, tau)
+    return agent.replace(actor=actor, average=average, temperature=temperature), metrics
 
 
 class State(struct.PyTreeNode):
@@ -425,7 +430,7 @@ class State(struct.PyTreeNode):
     @property
     def policy(self) -> Params:
         """What `deterministic_action` needs, which is also saved alone."""
-        return {**self.agent.actor.params, "obs_moments": self.obs_moments}
+        return {**self.agent.average, "obs_moments": self.obs_moments}
 
 
 def learning_rate(args: Args, delay: int) -> optax.Schedule:
@@ -441,17 +446,14 @@ def init_state(args: Args, obs_size: int, action_size: int) -> State:
 
     actor_key, critic_key, learn_key, act_key = jax.random.split(jax.random.key(args.seed), 4)
     obs, action = jnp.zeros((args.num_envs, obs_size)), jnp.zeros((args.num_envs, action_size))
-    actor, critics = Actor(args, action_size), Critics(args)
-    variables = critics.init(critic_key, obs, action)
-    critic_params = with_unit_norm({"params": variables["params"]})
+    policy, ensemble = Actor(args, action_size), Critics(args)
+    actor = create(policy.apply, policy.init(actor_key, obs), args.policy_delay)
+    variables = ensemble.init(critic_key, obs, action)
+    critics = create(ensemble.apply, with_unit_norm({"params": variables["params"]}), delay=1)
+    batch_stats = {"batch_stats": variables["batch_stats"]}
     log_alpha = jnp.log(jnp.float32(args.initial_alpha))
-    agent = Agent(
-        actor=create(actor.apply, actor.init(actor_key, obs), args.policy_delay),
-        critics=create(critics.apply, critic_params, delay=1),
-        batch_stats={"batch_stats": variables["batch_stats"]},
-        target_params=critic_params,
-        temperature=create(None, {"log_alpha": log_alpha}, args.policy_delay),
-    )
+    temperature = create(None, {"log_alpha": log_alpha}, args.policy_delay)
+    agent = Agent(actor, actor.params, critics, batch_stats, critics.params, temperature)
     reward, flags = jnp.zeros(args.num_envs), jnp.zeros(args.num_envs, bool)
     like = Transition(obs, action, reward, obs, terminated=flags, truncated=flags)
     buffer = ReplayBuffer.create(math.ceil(args.buffer_size / args.num_envs), like)

@@ -151,6 +151,18 @@ def test_the_actor_uses_the_running_statistics_and_leaves_them(agent, batch):
     assert identical((after.batch_stats, after.critics), (agent.batch_stats, agent.critics))
 
 
+def test_the_saved_policy_is_an_average_that_training_never_reads(agent, batch):
+    update, key = jax.jit(partial(bn.update_actor, ARGS)), jax.random.key(0)
+    ones = jax.tree.map(jnp.ones_like, agent.average)
+    for updates, share in [(0, 1), (30, 0.25), (1_000_000, 5e-4)]:
+        before = agent.replace(actor=agent.actor.replace(step=jnp.int32(updates)))
+        after, _ = update(before.replace(average=ones), batch, key)
+        assert identical(after.actor, update(before, batch, key)[0].actor)
+        expected = jax.tree.map(lambda w, share=share: 1 + share * (w - 1), after.actor.params)
+        policy = bn.State(after, *[None] * 5).policy
+        assert_close(policy["params"], expected["params"], atol=1e-6)
+
+
 def test_hidden_weights_keep_norm_one_and_the_head_is_free(agent, batch):
     after, _ = jax.jit(partial(bn.update_critics, ARGS))(agent, batch, jax.random.key(0))
     for params in (agent.critics.params, after.critics.params):
