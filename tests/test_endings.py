@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -193,7 +194,8 @@ def test_wandb_neither_stops_a_save_nor_calls_a_stopped_run_failed(whole_group, 
     assert len(list(Path("wandb").glob("offline-run-*"))) == 1  # the second launch told it nothing
     if whole_group:
         for helper in psutil.Process(process.pid).children(True):
-            helper.terminate()
+            with suppress(psutil.NoSuchProcess):  # one helper's end can take the next with it
+                helper.terminate()
     process.terminate()
     output, _ = process.communicate(timeout=120)
     assert process.returncode == 143, output
