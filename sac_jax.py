@@ -542,14 +542,14 @@ def agent_step(
 def open_envs(args: Args) -> Iterator[tuple[Any, "Spaces"]]:
     """Envs with flat observations and actions in [-1, 1]. Each resets in the step that ends it."""
     require_memory(args, args.num_envs * (2e8 if args.async_envs else 1e6))  # with MuJoCo
-    # By name, since a worker that was sent a copy of our classes could not send them back.
-    makers = [lambda: importlib.import_module(__name__).UnitEnv(args)] * args.num_envs
     with ExitStack() as stack:
         if args.async_envs:  # JAX's threads would not survive a fork
+            # By name, since a worker that was sent a copy of our classes could not send them back.
+            makers = [lambda: importlib.import_module(__name__).UnitEnv(args)] * args.num_envs
             envs: Any = AsyncVectorEnv(makers, context="spawn", autoreset_mode="SameStep")
             stack.callback(stop_workers, envs)
         else:
-            envs = SyncVectorEnv(makers, autoreset_mode="SameStep")
+            envs = SyncVectorEnv([lambda: UnitEnv(args)] * args.num_envs, autoreset_mode="SameStep")
             stack.callback(envs.close)
         yield envs, envs.get_attr("spaces")[0]
 

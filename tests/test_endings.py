@@ -159,6 +159,12 @@ def test_an_extension_that_is_hung_up_on_loses_nothing_of_the_finished_run(scrip
     assert [path.name for path in Path().iterdir()] == [folder.name]
 
 
+def test_a_script_trains_under_a_profiler_which_is_then_the_main_module():
+    profiler = [sys.executable, "-m", "cProfile", "-o", "profile"]
+    subprocess.run([*profiler, sac.__file__, *shlex.split(flags(sac))], check=True)
+    assert result("run")["steps"] == 40
+
+
 def test_nohup_keeps_a_run_going():
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     process = start(sac, f"{flags(sac, '1e9')} {NEVER}")
