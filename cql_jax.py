@@ -275,9 +275,9 @@ def transitions(args: Args, data: "Dataset") -> Transition:
     # A terminal row needs no successor and is paired with itself. A timed-out one is dropped.
     rows = np.flatnonzero(~data.last | data.terminated)
     require(len(rows), "every episode is one timed-out row: the dataset needs next_observations")
-    next_obs = data.obs[np.where(data.last[rows], rows, rows + 1)]
+    after = np.where(data.last[rows], rows, rows + 1)
     return Transition(
-        data.obs[rows], data.action[rows], reward[rows], next_obs, data.terminated[rows]
+        data.obs[rows], data.action[rows], reward[rows], data.obs[after], data.terminated[rows]
     )
 
 

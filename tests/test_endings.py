@@ -214,7 +214,7 @@ def test_wandb_hears_of_a_real_failure():
     assert wandb_exit_codes() == [1]
 
 
-@each()
+@each(bn, cql, ppo)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(script, capsys):
     cli(script, f"{flags(script)} --checkpoint-interval 20 --keep-checkpoints 2")
     shutil.copytree("run", "ruined")

@@ -1,4 +1,4 @@
-"""Each way to install, in a fresh environment. These need the package index: pytest -m install."""
+"""Each way to install. These need the package index: pytest -m install."""
 
 import os
 import re
@@ -35,42 +35,50 @@ def assert_trains(command, script, *extra):
 def assert_converts():
     Path("log.csv").write_text("episode,x,action\n0,1,0.5\n")
     call("env/bin/convert_dataset", "log.csv", "log.npz")
-    assert Path("log.npz").exists()
+    Path("log.npz").unlink()  # which fails if it was not written
 
 
 def install(*requirement):
-    call(*UV, "venv", "-q", "--python", sys.executable, "env")
-    call(*UV, "pip", "install", "-q", "--python", "env/bin/python", *requirement)
+    """Leaves exactly this in env. What was there already keeps its bytecode, which saves time."""
+    call(*UV, "venv", "-q", "--allow-existing", "--python", sys.executable, "env")
+    options = "--python env/bin/python --exact --reinstall-package onefile-rl"
+    call(*UV, "pip", "install", "-q", *options.split(), *requirement)
 
 
-@pytest.mark.parametrize("script", ["sac_jax", "sac_bn_jax", "cql_jax", "rank_bc_jax"])
-def test_a_script_alone_in_a_folder_runs_from_its_header(script):
-    shutil.copy(ROOT / f"{script}.py", "fork.py")
-    data = [] if script.startswith("sac") else ["--dataset", EXAMPLE, "--env-id", "Pendulum-v1"]
-    assert_trains([*UV, "run", "-q", "--python", sys.executable, "fork.py"], script, *data)
-    assert '"exp_name": "fork"' in Path(script, "config.json").read_text()
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_gives_every_command_and_no_name_that_a_user_might_have(source):
-    if source == "wheel":
-        call(*UV, "build", "-q", "--wheel", "--python", sys.executable, "--out-dir", "dist", ROOT)
-        install(f"{next(Path('dist').glob('*.whl'))}[onnx]")
-        for script in TINY:
-            assert_trains([f"env/bin/{script}"], script)
-    else:
-        install(f"onefile-rl[onnx] @ git+{ROOT.as_uri()}")
-        assert_trains(["env/bin/python", "-m", "sac_jax"], "sac_jax")
-        for script in TINY:
-            call(f"env/bin/{script}", "--help")
-    assert_converts()
+def assert_exports_and_shadows_nothing():
+    Path("policy.onnx").unlink(missing_ok=True)
     call("env/bin/export_onnx", "sac_jax", "--out", "policy.onnx")
     (record,) = Path("env").glob("lib/*/site-packages/onefile_rl-*/RECORD")
     names = {re.match(r"\w*", line)[0] for line in record.read_text().splitlines()}
     assert names - {"", "__pycache__"} == {*TINY, "common", "onefile_rl"}
 
 
-def test_an_editable_install_gives_the_converter_and_its_extra():
+def test_a_wheel_a_git_url_and_an_editable_install_each_give_the_commands():
+    call(*UV, "build", "-q", "--wheel", "--python", sys.executable, "--out-dir", "dist", ROOT)
+    install(f"{next(Path('dist').glob('*.whl'))}[onnx]")
+    for script in TINY:
+        assert_trains([f"env/bin/{script}"], script)
+    assert_converts()
+    assert_exports_and_shadows_nothing()
+
+    install(f"onefile-rl[onnx] @ git+{ROOT.as_uri()}")
+    shutil.rmtree("sac_jax")
+    assert_trains(["env/bin/python", "-m", "sac_jax"], "sac_jax")
+    for script in TINY:
+        call(f"env/bin/{script}", "--help")
+    assert_converts()
+    assert_exports_and_shadows_nothing()
+
     install("-e", f"{ROOT}[convert]")
     assert_converts()
     call("env/bin/python", "-c", "import pyarrow, sac_jax")
+
+
+def test_a_script_alone_in_a_folder_runs_from_its_header():
+    """They take turns in one environment, from which --exact removes what a header omits."""
+    command = [*UV, "run", "-q", "--exact", "--python", sys.executable, "fork.py"]
+    for script in ["sac_jax", "sac_bn_jax", "cql_jax", "rank_bc_jax"]:
+        shutil.copy(ROOT / f"{script}.py", "fork.py")
+        data = [] if script.startswith("sac") else ["--dataset", EXAMPLE, "--env-id", "Pendulum-v1"]
+        assert_trains(command, script, *data)
+        assert '"exp_name": "fork"' in Path(script, "config.json").read_text()

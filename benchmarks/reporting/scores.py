@@ -31,9 +31,11 @@ def aligned(seeds: dict[int, np.ndarray]) -> Aligned:
     steps = np.unique(np.concatenate([points[:, 0] for points in curves]))
     first, last = max(p[0, 0] for p in curves), min(p[-1, 0] for p in curves)
     steps = np.unique(steps.clip(first, last))
-    seconds, returns, success = (
-        np.array([np.interp(steps, p[:, 0], p[:, i]) for p in curves]) for i in (1, 2, 3)
-    )
+
+    def column(index: int) -> np.ndarray:
+        return np.array([np.interp(steps, p[:, 0], p[:, index]) for p in curves])
+
+    seconds, returns, success = column(1), column(2), column(3)
     timed = seconds.any(axis=1).sum()
     return Aligned(steps, seconds.sum(axis=0) / max(timed, 1), returns, success)
 
